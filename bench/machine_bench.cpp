@@ -32,6 +32,7 @@ int main() {
   if (fabric.world_size() == 1) {
     constexpr int64_t kSide = 1536;
     const auto matrix = torch::randn({kSide, kSide});
+    const auto precision = fabric.autocast();
     const double time = time_of([&] { matrix.mm(matrix); }, 3);
     std::cout << R"({"gflops": )" << 2.0 * kSide * kSide * kSide / time / 1e3 << "}\n";
     return 0;

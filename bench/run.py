@@ -72,9 +72,10 @@ def contenders(binary: Path, accelerator: str, ranks: int, precision: str) -> li
     return [Contender(name, ranks, command) for name, command in commands.items()]
 
 
-def arithmetic_floors(binary: Path, workloads: list[str]) -> tuple[float, dict[str, float]]:
+def arithmetic_floors(binary: Path, workloads: list[str], precision: str) -> tuple[float, dict[str, float]]:
     """The GFLOP/s of a large product on all cores, and the milliseconds of one rank's step at that rate."""
-    gflops = max(json.loads(output_of([str(binary.with_name("machine_bench"))]))["gflops"] for _ in range(3))
+    command = ["env", f"HEDDLE_PRECISION={precision}", str(binary.with_name("machine_bench"))]
+    gflops = max(json.loads(output_of(command))["gflops"] for _ in range(3))
     flops = output_of([str(binary), "--flops", *workloads]).split()
     return gflops, {name: float(count) / gflops / 1e6 for name, count in zip(workloads, flops, strict=True)}
 
@@ -97,8 +98,8 @@ def main() -> None:
         f"{setting}\nMedians of {args.rounds} interleaved round(s), ± half their range. A ratio above 1 favours Heddle."
     )
     floors: dict[str, float] = {}
-    if (args.accelerator, args.precision) == ("cpu", FP32):
-        gflops, floors = arithmetic_floors(binary, workloads)
+    if args.accelerator == "cpu":
+        gflops, floors = arithmetic_floors(binary, workloads, args.precision)
         heading += f"\nThe floor is a step's arithmetic at {gflops:.0f} GFLOP/s, the rate of a large matrix product."
     print(heading, *report.tables(samples, f"{args.accelerator} {args.precision}", floors), sep="\n\n")
 

@@ -13,20 +13,26 @@ namespace {
 std::map<std::string, std::string>& flags() {
   static std::map<std::string, std::string> values = {
       {"--ranks", "1"},           {"--strategy", "auto"},      {"--accelerator", "cpu"},
-      {"--tensor_parallel", "1"}, {"--ranks_per_device", "1"}, {"--shard_size", ""}};
+      {"--tensor_parallel", "1"}, {"--ranks_per_device", "1"}, {"--shard_size", ""},
+      {"--node", ""}, {"--port", ""}};
   return values;
 }
 
 }  // namespace
 
 Options job_options(Precision precision) {
+  const auto node = parse_integer(flags().at("--node"));
   return {.accelerator = flags().at("--accelerator"),
           .devices = flags().at("--ranks"),
           .strategy = flags().at("--strategy"),
           .precision = precision,
+          .num_nodes = node ? std::optional(2) : std::nullopt,
           .tensor_parallel = std::stoi(flags().at("--tensor_parallel")),
           .timeout = std::chrono::seconds(60),
           .shard_size = parse_integer(flags().at("--shard_size")),
+          .node_rank = node,
+          .main_address = node ? "127.0.0.1" : "",
+          .main_port = parse_integer(flags().at("--port")),
           .ranks_per_device = std::stoi(flags().at("--ranks_per_device")),
           .tf32 = false};
 }
