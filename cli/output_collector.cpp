@@ -9,6 +9,7 @@
 #include <cerrno>
 #include <vector>
 
+#include "core/descriptor.h"
 #include "core/platform.h"
 #include "core/text.h"
 
@@ -21,20 +22,6 @@ constexpr std::array kTargets = {STDOUT_FILENO, STDERR_FILENO};
 constexpr std::size_t kLongestLine = std::size_t{1} << 20;
 // At a terminal, an unfinished line that has stood this long is a prompt or a progress bar.
 constexpr auto kPromptDelay = 200ms;
-
-void write_all(int descriptor, std::string_view text) {
-  while (!text.empty()) {
-    const ssize_t written = write(descriptor, text.data(), text.size());
-    if (written > 0) {
-      text.remove_prefix(written);
-    } else if (errno == EAGAIN) {
-      pollfd writable{descriptor, POLLOUT, 0};
-      poll(&writable, 1, -1);
-    } else if (errno != EINTR) {
-      return;  // a full disk must not end the training
-    }
-  }
-}
 
 bool are_one_file(int first, int second) {
   struct stat a = {};
@@ -63,7 +50,7 @@ void OutputCollector::open_log(Rank& rank, int number) const {
   const std::filesystem::path path = log_folder_ / heddle::concat("rank-", number, ".log");
   rank.log = heddle::Descriptor(open(path.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666));
   if (!rank.log) heddle::platform::throw_system_error("open " + path.string());
-  write_all(rank.log.get(), std::exchange(rank.awaiting_log, {}));
+  heddle::write_all(rank.log.get(), std::exchange(rank.awaiting_log, {}));
 }
 
 bool OutputCollector::collect(const heddle::Descriptor& also, std::chrono::milliseconds patience) {
@@ -106,7 +93,7 @@ void OutputCollector::pass_on(Rank& rank, std::size_t stream, std::size_t bytes)
   const std::string_view text(pending.data(), bytes);
   write(stream, text, &rank);
   if (rank.log) {
-    write_all(rank.log.get(), text);
+    heddle::write_all(rank.log.get(), text);
   } else if (!log_folder_.empty()) {
     rank.awaiting_log += text;
     if (rank.awaiting_log.size() > kLongestLine) open_log(rank, 0);
@@ -117,8 +104,8 @@ void OutputCollector::pass_on(Rank& rank, std::size_t stream, std::size_t bytes)
 void OutputCollector::write(std::size_t stream, std::string_view text, const void* author) {
   if (text.empty()) return;
   const void*& open_line = open_line_[streams_share_a_file_ ? 0 : stream];
-  if (open_line != nullptr && open_line != author) write_all(kTargets[stream], "\n");
-  write_all(kTargets[stream], text);
+  if (open_line != nullptr && open_line != author) heddle::write_all(kTargets[stream], "\n");
+  heddle::write_all(kTargets[stream], text);  // unchecked: a full disk must not end the training
   open_line = text.ends_with('\n') ? nullptr : author;
 }
 
@@ -132,7 +119,7 @@ void OutputCollector::finish(const std::string& last_words) {
       pass_on(rank, index, rank.streams[index].unfinished_line.size());
     }
     open_log(rank, 0);
-    if (rank.log) write_all(rank.log.get(), last_words);
+    if (rank.log) heddle::write_all(rank.log.get(), last_words);
   }
   write(1, last_words, this);
   ranks_.clear();

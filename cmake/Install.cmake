@@ -20,7 +20,7 @@ install(
   FILE heddleTargets.cmake
   DESTINATION ${package_dir})
 configure_file(cmake/heddleConfig.cmake.in package/heddleConfig.cmake @ONLY)
-write_basic_package_version_file(package/heddleConfigVersion.cmake COMPATIBILITY SameMinorVersion)
+write_basic_package_version_file(package/heddleConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
 install(FILES cmake/LibTorch.cmake ${PROJECT_BINARY_DIR}/package/heddleConfig.cmake
               ${PROJECT_BINARY_DIR}/package/heddleConfigVersion.cmake DESTINATION ${package_dir})
 

@@ -41,7 +41,7 @@ heddle_suite(rendezvous "ProcessRendezvous.*")
 heddle_suite(run "ProcessRun.*:ProcessPreemption.*:ProcessRestartSoak.*")
 heddle_suite(logging "ProcessLogging.*:ProcessProfile.*")
 heddle_suite(ports.1 "Ports.*:Scripts.*")
-foreach(strategy ddp zero2 fsdp)
+foreach(strategy ddp zero1 zero2 fsdp)
   heddle_suite(ports.${strategy}.3 "Ports.*:Scripts.*" --ranks=3 --strategy=${strategy})
 endforeach()
 

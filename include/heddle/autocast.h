@@ -6,17 +6,24 @@
 #include <optional>
 
 namespace heddle {
+namespace detail {
+class ForwardScope;
+}  // namespace detail
 
 /// Sets this thread's autocast state until the end of the scope. Get one from `Fabric::autocast()`.
 class [[nodiscard]] AutocastGuard {
  public:
-  /// Autocasts to `dtype` on `device`; without a dtype it changes nothing.
-  AutocastGuard(c10::DeviceType device, std::optional<c10::ScalarType> dtype);
   ~AutocastGuard();
   AutocastGuard(const AutocastGuard&) = delete;
   AutocastGuard& operator=(const AutocastGuard&) = delete;
 
  private:
+  friend class Fabric;
+  friend class detail::ForwardScope;
+
+  /// Without a dtype it changes nothing.
+  AutocastGuard(c10::DeviceType device, std::optional<c10::ScalarType> dtype);
+
   c10::DeviceType device_;
   bool active_;
   bool was_enabled_ = false;

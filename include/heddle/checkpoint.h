@@ -20,7 +20,7 @@ struct SaveOptions {
 struct LoadOptions {
   /// Off loads what fits, and returns the keys that do not instead of throwing.
   bool strict = true;
-  /// Loads only the entries that the `State` names, and leaves random generators and the loss scale alone.
+  /// Loads only the entries that the `State` names, and leaves random generators, the loss scale and the log alone.
   bool partial = false;
 };
 

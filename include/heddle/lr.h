@@ -23,6 +23,7 @@ struct Schedule {
   /// A constant rate.
   Schedule() = default;
 
+  /// Assign to it for a rate that is no multiple of the first.
   std::function<double(std::int64_t step, double base_rate)> rate = [](std::int64_t, double base) { return base; };
   /// SGD's or RMSprop's momentum, or Adam's first beta. Empty leaves it alone.
   std::function<double(std::int64_t step)> momentum;
@@ -30,8 +31,8 @@ struct Schedule {
 
 /// `LinearLR`: from one multiple of the rate to another, where it stays.
 [[nodiscard]] Schedule linear(std::int64_t steps, double start_factor = 1, double end_factor = 0);
-/// `CosineAnnealingLR`: from the rate down to `least_rate`.
-[[nodiscard]] Schedule cosine(std::int64_t steps, double least_rate = 0);
+/// `CosineAnnealingLR`: from the rate down to `min_rate` at `steps`, after which it climbs again.
+[[nodiscard]] Schedule cosine(std::int64_t steps, double min_rate = 0);
 /// Rises evenly for `steps` to where `then` starts, and goes on with that.
 [[nodiscard]] Schedule warm_up(std::int64_t steps, const Schedule& then = {});
 
@@ -55,12 +56,13 @@ class Scheduler {
   Scheduler(torch::optim::Optimizer& optimizer, Schedule schedule);
 
   /// Sets those of the next step, unless the optimizer has had one step since the last call, and skipped it.
+  /// Throws a `UsageError` if something else has changed a rate meanwhile.
   void step();
 
   /// The first group's rate now.
   [[nodiscard]] double rate() const;
 
-  /// Its step and the rates that it started from. The optimizer's entry has the current ones.
+  /// Its step, and its first and latest rates. Save and load it together with the optimizer.
   [[nodiscard]] State state();
 
  private:
@@ -69,6 +71,7 @@ class Scheduler {
   torch::optim::Optimizer* optimizer_;
   Schedule schedule_;
   std::vector<double> base_rates_;
+  std::vector<double> rates_;
   std::int64_t step_ = 0;
   std::int64_t optimizer_steps_ = 0;
 };

@@ -13,9 +13,12 @@
 #include <vector>
 
 namespace heddle {
-namespace nn {
-class ScriptModule;
-}  // namespace nn
+namespace detail {
+
+/// As `named_parameters`, but the tied weights of any `ScriptModule` in the model come once.
+torch::OrderedDict<std::string, torch::Tensor> parameters_of(const torch::nn::Module& model, bool recurse);
+
+}  // namespace detail
 
 struct ModuleOptions {
   /// Off leaves each rank its own buffers after `setup`, which saves sending large constant ones at every step.
@@ -76,12 +79,11 @@ class Module : public detail::BracedForward<Module<Impl>, Impl> {
   const Module* operator->() const { return this; }
 
   [[nodiscard]] std::vector<torch::Tensor> parameters(bool recurse = true) const {
-    if constexpr (std::is_base_of_v<nn::ScriptModule, Impl>) return impl_->parameters(recurse);
-    return base().parameters(recurse);
+    return named_parameters(recurse).values();
   }
   [[nodiscard]] std::vector<torch::Tensor> buffers(bool recurse = true) const { return base().buffers(recurse); }
   [[nodiscard]] torch::OrderedDict<std::string, torch::Tensor> named_parameters(bool recurse = true) const {
-    return base().named_parameters(recurse);
+    return detail::parameters_of(base(), recurse);
   }
   [[nodiscard]] torch::OrderedDict<std::string, torch::Tensor> named_buffers(bool recurse = true) const {
     return base().named_buffers(recurse);

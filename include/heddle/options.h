@@ -70,6 +70,9 @@ struct GradientCompressionNames {
 
 }  // namespace detail
 
+// Each of these five is made from a literal, which the compiler checks, or from a string, which throws a `UsageError`
+// if it is unknown. It has `name()` for its canonical spelling, `==` with any spelling, and `<<`.
+
 /// The kind of device. A PrivateUse1 backend's own name is known only at run time: pass it as a `std::string`.
 using Accelerator = detail::Choice<detail::AcceleratorNames>;
 

@@ -43,13 +43,22 @@ class DatasetInTurns {
 template <class Dataset>
 using CopyableDataset = std::conditional_t<std::is_copy_constructible_v<Dataset>, Dataset, DatasetInTurns<Dataset>>;
 
+struct SubsetAccess {
+  /// A subset of the same dataset as `other`.
+  template <class Part>
+  static Part sibling(Part other, SampleIndices indices) {
+    other.indices_ = std::make_shared<SampleIndices>(std::move(indices));
+    return other;
+  }
+};
+
 }  // namespace detail
 
-/// Some of a dataset's samples, as `random_split` returns them.
+/// Some of a dataset's samples, as `random_split` returns them. `map(transform)` takes whole batches.
 template <class Dataset>
 class Subset : public detail::MappableDataset<Subset<Dataset>, typename Dataset::BatchType> {
  public:
-  Subset(detail::CopyableDataset<Dataset> dataset, std::vector<std::size_t> indices)
+  Subset(Dataset dataset, std::vector<std::size_t> indices)
       : dataset_(std::move(dataset)), indices_(std::make_shared<detail::SampleIndices>(std::move(indices))) {}
 
   typename Dataset::BatchType get_batch(c10::ArrayRef<std::size_t> positions) override {
@@ -62,6 +71,8 @@ class Subset : public detail::MappableDataset<Subset<Dataset>, typename Dataset:
   [[nodiscard]] const std::vector<std::size_t>& indices() const { return *indices_; }
 
  private:
+  friend struct detail::SubsetAccess;
+
   detail::CopyableDataset<Dataset> dataset_;
   std::shared_ptr<const detail::SampleIndices> indices_;
 };
@@ -77,9 +88,9 @@ template <class Dataset, class Share, std::size_t N>
                 "random_split picks samples by index, which a stream does not have. Give each part its own stream.");
   auto parts =
       detail::split_indices(dataset.size(), std::vector<double>(shares, shares + N), std::floating_point<Share>, seed);
-  const detail::CopyableDataset<Dataset> whole(std::move(dataset));
+  const Subset<Dataset> empty(std::move(dataset), {});
   return [&]<std::size_t... I>(std::index_sequence<I...>) {
-    return std::array<Subset<Dataset>, N>{Subset<Dataset>(whole, std::move(parts[I]))...};
+    return std::array<Subset<Dataset>, N>{detail::SubsetAccess::sibling(empty, std::move(parts[I]))...};
   }(std::make_index_sequence<N>());
 }
 

@@ -20,6 +20,7 @@ at::Tensor select_rows(const at::Tensor& tensor, const at::Tensor& index);
 
 /// A dataset whose sample `i` is row `i` of every tensor in a tensor tree. A batch is a tree of the same type, so it
 /// needs no `Stack`; what is not one of the tree's tensors comes whole with every batch. Copies share the tensors.
+/// `map(transform)` takes whole batches.
 template <class Batch = torch::data::Example<>>
 class TensorDataset : public detail::MappableDataset<TensorDataset<Batch>, Batch> {
  public:

@@ -14,9 +14,10 @@ namespace heddle {
 [[nodiscard]] double count_flops(const std::function<void()>& work);
 
 struct ThroughputOptions {
-  /// Of forward and backward together, on one rank. Needed for `flop_utilisation` alone.
+  /// Of forward and backward together, on one rank. Needed for `flop_utilization` alone.
   std::optional<double> flops_per_sample = {};
-  /// Of one rank's device, per second. Unset: what a large matrix product reaches there, at the job's precision.
+  /// Of one rank's device, or its share of one, per second. Unset: what a large matrix product reaches there, at the
+  /// job's precision.
   std::optional<double> peak_flops = {};
 };
 
@@ -27,7 +28,7 @@ class Throughput {
     double samples_per_second;
     double tokens_per_second;
     /// The model's arithmetic as a share of all the devices' peak.
-    std::optional<double> flop_utilisation;
+    std::optional<double> flop_utilization;
   };
 
   /// Starts the clock.

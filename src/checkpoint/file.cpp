@@ -10,6 +10,7 @@
 #include <system_error>
 #include <utility>
 
+#include "core/descriptor.h"
 #include "core/platform.h"
 
 namespace heddle::checkpoint {
@@ -90,9 +91,8 @@ std::string File::read_all(std::size_t most_bytes) const {
 
 void File::append(std::string_view bytes) {
   while (!bytes.empty()) {
-    const ssize_t count = write(descriptor_, bytes.data(), std::min<std::size_t>(bytes.size(), kWritebackBytes));
-    if (count < 0 && errno == EINTR) continue;
-    if (count < 0) fail("write", path_);
+    const std::size_t count = std::min<std::size_t>(bytes.size(), kWritebackBytes);
+    if (!write_all(descriptor_, bytes.substr(0, count))) fail("write", path_);
     bytes.remove_prefix(count);
     written_ += count;
     if (written_ - written_back_ >= kWritebackBytes) {

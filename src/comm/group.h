@@ -52,10 +52,15 @@ struct Rendezvous {
 
 bool has_device_backend(c10::DeviceType type);
 
+namespace detail {
+class Group;  // there, because public headers hold pointers to it
+}
+using detail::Group;
+
 /// Ranks that run collectives together. Each operation is `agree`, then any transfers; all of them block.
 /// Transfers take contiguous tensors, on the same kind of device on all ranks. With a device backend they are kernels
 /// on the current stream, for which the host does not wait. Use a group from one thread at a time, besides its queue's.
-class Group {
+class detail::Group {
  public:
   /// A group of one, whose transfers only copy.
   Group();

@@ -1,4 +1,5 @@
 #include <heddle/error.h>
+#include <heddle/module.h>
 #include <heddle/nn/script_module.h>
 #include <torch/csrc/jit/runtime/graph_executor.h>
 #include <torch/csrc/jit/serialization/import.h>
@@ -7,6 +8,25 @@
 
 #include "core/exception_text.h"
 #include "core/text.h"
+
+namespace heddle {
+
+torch::OrderedDict<std::string, torch::Tensor> detail::parameters_of(const torch::nn::Module& model, bool recurse) {
+  std::unordered_set<const c10::TensorImpl*> of_scripts;
+  model.apply([&](const torch::nn::Module& part) {
+    if (dynamic_cast<const nn::ScriptModule*>(&part) == nullptr) return;
+    for (const torch::Tensor& parameter : part.parameters()) of_scripts.insert(parameter.unsafeGetTensorImpl());
+  });
+  torch::OrderedDict<std::string, torch::Tensor> listed;
+  std::unordered_set<const c10::TensorImpl*> seen;
+  for (const auto& parameter : model.named_parameters(recurse)) {
+    const c10::TensorImpl* identity = parameter->unsafeGetTensorImpl();
+    if (!of_scripts.contains(identity) || seen.insert(identity).second) listed.insert(parameter.key(), *parameter);
+  }
+  return listed;
+}
+
+}  // namespace heddle
 
 namespace heddle::nn {
 namespace {
@@ -22,6 +42,20 @@ bool is_alias(const at::Tensor& a, const at::Tensor& b) {
   return a.is_alias_of(b) && a.storage_offset() == b.storage_offset() && a.sizes() == b.sizes() &&
          a.strides() == b.strides();
 }
+
+/// A script's submodule, whose mode can be set by itself.
+class Part final : public torch::nn::Module {
+ public:
+  explicit Part(const torch::jit::Module& script) : script_(script) {}
+
+  void train(bool on) override {
+    script_.train(on);
+    Module::train(on);
+  }
+
+ private:
+  torch::jit::Module script_;
+};
 
 }  // namespace
 
@@ -41,16 +75,13 @@ void ScriptModule::mirror(const torch::jit::Module& from, torch::nn::Module& to)
   for (const auto& buffer : from.named_buffers(/*recurse=*/false))
     script_buffers_.push_back({from, buffer.name, to.register_buffer(buffer.name, buffer.value)});
   for (const auto& child : from.named_children())
-    mirror(child.value, *to.register_module(child.name, std::make_shared<torch::nn::Module>()));
+    mirror(child.value, *to.register_module(child.name, std::make_shared<Part>(child.value)));
 }
 
-std::vector<torch::Tensor> ScriptModule::parameters(bool recurse) const {
-  std::unordered_set<const c10::TensorImpl*> seen;
-  std::vector<torch::Tensor> distinct;
-  for (const torch::Tensor& parameter : torch::nn::Module::parameters(recurse)) {
-    if (seen.insert(parameter.unsafeGetTensorImpl()).second) distinct.push_back(parameter);
-  }
-  return distinct;
+std::vector<torch::Tensor> ScriptModule::parameters(bool recurse) const { return named_parameters(recurse).values(); }
+
+torch::OrderedDict<std::string, torch::Tensor> ScriptModule::named_parameters(bool recurse) const {
+  return detail::parameters_of(*this, recurse);
 }
 
 void ScriptModule::train(bool on) {

@@ -9,6 +9,7 @@
 #include "core/text.h"
 #include "logging/folder_logger.h"
 #include "logging/log_file.h"
+#include "logging/number_text.h"
 
 namespace heddle {
 namespace {

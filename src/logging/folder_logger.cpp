@@ -3,10 +3,7 @@
 #include <heddle/error.h>
 #include <unistd.h>
 
-#include <array>
-#include <charconv>
-#include <cmath>
-#include <iomanip>
+#include <utility>
 
 #include "core/environment.h"
 #include "core/text.h"
@@ -43,35 +40,7 @@ void set_earlier_log_aside(const fs::path& folder) {
   notice(concat(folder.string(), " held another run's log, which is now in ", aside.string(), "."));
 }
 
-std::string yaml_of(const std::string& text) {
-  std::string quoted = "\"";
-  for (const char character : text) {
-    const auto code = static_cast<unsigned char>(character);
-    if (character == '"' || character == '\\') quoted += '\\';
-    quoted += code < 0x20 || code == 0x7f ? concat("\\x", std::hex, std::setfill('0'), std::setw(2), +code)
-                                          : std::string(1, character);
-  }
-  return quoted + '"';
-}
-
-std::string yaml_of(bool flag) { return flag ? "true" : "false"; }
-std::string yaml_of(std::int64_t number) { return std::to_string(number); }
-
-std::string yaml_of(double number) {
-  if (std::isnan(number)) return ".nan";
-  if (std::isinf(number)) return number > 0 ? ".inf" : "-.inf";
-  std::string text = shortest_text(number);
-  // Without a point, YAML 1.1 reads 1e-05 as text and 2 as an integer.
-  return text.find('.') != std::string::npos ? text : text.insert(std::min(text.find('e'), text.size()), ".0");
-}
-
 }  // namespace
-
-std::string shortest_text(double number) {
-  if (std::isnan(number)) return "nan";
-  std::array<char, 32> digits{};
-  return {digits.data(), std::to_chars(digits.data(), digits.data() + digits.size(), number).ptr};
-}
 
 FolderLogger::FolderLogger(const fs::path& root, const LoggerOptions& options)
     : parent_(fs::absolute((root.empty() ? "." : root) / options.name).lexically_normal()), version_(options.version) {}
@@ -116,6 +85,7 @@ void FolderLogger::open(const std::string& run_id) try {
     replace_log_file(found / kRunFile, run_id);
   }
   folder_ = found;
+  stored_ = hyperparams_in(read_log_file(found / kHyperparamsFile));
   take_up();
 } catch (const fs::filesystem_error& error) {
   folder_.clear();
@@ -132,12 +102,10 @@ const fs::path& FolderLogger::folder() const {
 }
 
 void FolderLogger::log_hyperparams(const std::map<std::string, Hyperparam>& values) {
-  std::string yaml;
-  for (const auto& [name, setting] : values) {
-    yaml +=
-        concat(yaml_of(name), ": ", std::visit([](const auto& value) { return yaml_of(value); }, setting.value), '\n');
-  }
-  replace_log_file(folder() / kHyperparamsFile, yaml);
+  for (const auto& [name, setting] : values) stored_.values.insert_or_assign(name, setting);
+  if (!stored_.other_lines.empty())
+    append_to_log_file(folder() / "replaced.yaml", std::exchange(stored_.other_lines, {}));
+  replace_log_file(folder() / kHyperparamsFile, yaml_of(stored_.values));
 }
 
 }  // namespace heddle

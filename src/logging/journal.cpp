@@ -170,10 +170,10 @@ void Journal::deliver_to(Subscriber& subscriber,
                          const std::vector<std::pair<std::map<std::string, double>, std::int64_t>>& rows) {
   Logger& logger = *subscriber.logger;
   const bool sends_hyperparams = std::exchange(subscriber.lacks_hyperparams, false) && !hyperparams_.empty();
-  if (rows.empty() && !sends_hyperparams) return;
+  if (rows.empty() && !sends_hyperparams && !subscriber.needs_flush) return;
   has_a_log_ = true;
   if (!subscriber.is_open) logger.open(run_id_);
-  subscriber.is_open = true;
+  subscriber.is_open = subscriber.needs_flush = true;
   if (sends_hyperparams) logger.log_hyperparams(hyperparams_);
   for (const auto& [numbers, step] : rows) {
     std::vector<std::string> new_names;
@@ -184,6 +184,7 @@ void Journal::deliver_to(Subscriber& subscriber,
     logger.log_metrics(numbers, step);
   }
   logger.flush();
+  subscriber.needs_flush = false;
 }
 
 std::string Journal::run_id() const {

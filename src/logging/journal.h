@@ -57,6 +57,7 @@ class Journal {
     std::set<std::string> names_seen = {};
     bool lacks_hyperparams = true;
     bool is_open = false;
+    bool needs_flush = false;
   };
 
   static void flush_all_at_exit();

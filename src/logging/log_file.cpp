@@ -27,13 +27,10 @@ Descriptor write_at_end(const fs::path& path, int flags, std::string_view bytes)
   Descriptor file(open(path.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC | flags, 0666));
   if (!file) fail("write", path);
   const off_t start = lseek(file.get(), 0, SEEK_END);
-  while (!bytes.empty()) {
-    const ssize_t written = write(file.get(), bytes.data(), bytes.size());
-    if (const int code = errno; written < 0 && code != EINTR) {
-      [[maybe_unused]] const int best_effort = ftruncate(file.get(), start);
-      fail("write", path, code);
-    }
-    bytes.remove_prefix(std::max<ssize_t>(written, 0));
+  if (!write_all(file.get(), bytes)) {
+    const int code = errno;
+    [[maybe_unused]] const int best_effort = ftruncate(file.get(), start);
+    fail("write", path, code);
   }
   return file;
 }

@@ -35,7 +35,7 @@ class TensorBoardLogger final : public FolderLogger {
     FolderLogger::log_hyperparams(values);
     const std::string tag(events::kHyperparamsTag);
     discard({tag}, 0);  // TensorBoard shows only the first
-    unwritten_ += events::hyperparams_record(values);
+    unwritten_ += events::hyperparams_record(hyperparams());
     note(tag, 0);
   }
 

@@ -56,6 +56,14 @@ void Scheduler::step() {
     // Asking may wait for the device, which is for nothing in a job that a skipped step ends.
     if (optimizer_steps_ == before + 1 && stepper->tolerates_skips() && stepper->step_was_skipped()) return;
   }
+  const auto& groups = optimizer_->param_groups();
+  for (std::size_t index = 0; index < std::min(groups.size(), rates_.size()); ++index) {
+    if (const double now = groups[index].options().get_lr(); now != rates_[index]) {
+      throw UsageError(concat("[lr::Scheduler] Something else changed the rate from ", rates_[index], " to ", now,
+                              ", which this step would undo. Use one scheduler at a time, and load it together with "
+                              "its optimizer."));
+    }
+  }
   ++step_;
   apply();
 }
@@ -66,6 +74,7 @@ void Scheduler::apply() {
     throw UsageError(
         "[lr::Scheduler] The optimizer has no parameters. Make the scheduler from the one that setup returns.");
   }
+  rates_.clear();
   for (std::size_t index = 0; index < groups.size(); ++index) {
     optim::OptimizerOptions& options = groups[index].options();
     if (index == base_rates_.size()) base_rates_.push_back(options.get_lr());
@@ -74,11 +83,12 @@ void Scheduler::apply() {
       throw UsageError(concat("[lr::Scheduler] The schedule gives a rate of ", next, " at step ", step_, "."));
     if (schedule_.momentum) set_momentum(options, schedule_.momentum(step_));
     options.set_lr(next);
+    rates_.push_back(options.get_lr());
   }
 }
 
 double Scheduler::rate() const { return optimizer_->param_groups().at(0).options().get_lr(); }
 
-State Scheduler::state() { return {{"step", step_}, {"base_rates", base_rates_}}; }
+State Scheduler::state() { return {{"step", step_}, {"base_rates", base_rates_}, {"rates", rates_}}; }
 
 }  // namespace heddle::lr

@@ -31,10 +31,10 @@ Schedule linear(std::int64_t steps, double start_factor, double end_factor) {
   return [=](std::int64_t step) { return std::lerp(start_factor, end_factor, share_of(std::min(step, steps), steps)); };
 }
 
-Schedule cosine(std::int64_t steps, double least_rate) {
+Schedule cosine(std::int64_t steps, double min_rate) {
   require_steps("cosine", steps, 1);
   Schedule schedule;
-  schedule.rate = [=](std::int64_t step, double base) { return ease(base, least_rate, share_of(step, steps)); };
+  schedule.rate = [=](std::int64_t step, double base) { return ease(base, min_rate, share_of(step, steps)); };
   return schedule;
 }
 

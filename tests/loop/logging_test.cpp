@@ -94,6 +94,57 @@ TEST_F(UnitLogging, AResumedRunContinuesItsFolderWithoutDuplicateSteps) {
   EXPECT_EQ(events::records_in(replaced).size(), 3);
 }
 
+TEST_F(UnitLogging, AResumedRunAddsToTheHyperparameters) {
+  run([&](Fabric& fabric) {
+    fabric.log_hyperparams(
+        {{"a\": \\x", "\"\n\\"}, {"big", 1e100}, {"depth", -3}, {"least", -INFINITY}, {"lr", 0.5}, {"warm", false}});
+    fabric.save(checkpoint_, {});
+  });
+  std::ofstream(first_ / "hparams.yaml", std::ios::app) << "# mine\n\"list\": [1]\n";
+  run([&](Fabric& fabric) {
+    fabric.load(checkpoint_, {});
+    fabric.log_hyperparams({{"lr", 0.25}});
+  });
+  EXPECT_EQ(bytes_in(first_ / "hparams.yaml"), R"("a\": \\x": "\"\x0a\\"
+"big": 1.0e+100
+"depth": -3
+"least": -.inf
+"lr": 0.25
+"warm": false
+)");
+  EXPECT_THAT(bytes_in(first_ / "replaced.yaml"), ::testing::StartsWith("# mine\n\"list\": [1]\n"));
+  EXPECT_THAT(events_in(first_), ElementsAre("_hparams_/session_start_info@0"));
+  std::string all_events;
+  for (const std::string& name : names_in(first_))
+    all_events += name.starts_with("events") ? bytes_in(first_ / name) : "";
+  EXPECT_TRUE(contains(all_events, {"depth", "warm"}));
+}
+
+TEST_F(UnitLogging, CallsALoggerInThePromisedOrderAndRepeatsAFlushThatFailed) {
+  struct Mock : Logger {
+    MOCK_METHOD(void, open, (const std::string&), (override));
+    MOCK_METHOD(void, log_hyperparams, ((const std::map<std::string, Hyperparam>&)), (override));
+    MOCK_METHOD(void, discard, (const std::vector<std::string>&, std::int64_t), (override));
+    MOCK_METHOD(void, log_metrics, ((const std::map<std::string, double>&), std::int64_t), (override));
+    MOCK_METHOD(void, flush, (), (override));
+  };
+  namespace mock = ::testing;
+  const auto logger = std::make_shared<mock::StrictMock<Mock>>();
+  const mock::InSequence in_order;
+  EXPECT_CALL(*logger, open(mock::Ne("")));
+  EXPECT_CALL(*logger, log_hyperparams(ElementsAre(mock::Key("lr"))));
+  EXPECT_CALL(*logger, discard(ElementsAre("loss"), 4));
+  EXPECT_CALL(*logger, log_metrics(ElementsAre(mock::Pair("loss", 2)), 4));
+  EXPECT_CALL(*logger, flush()).WillOnce(mock::Throw(Error("the disk is full"))).WillOnce(mock::Return());
+  run([&](Fabric& fabric) {
+    fabric.add_logger(logger);
+    fabric.log_hyperparams({{"lr", 0.1}});
+    fabric.log("loss", 2, 4);
+    fabric.save(checkpoint_, {});
+    EXPECT_TRUE(throws<Error>([&] { fabric.log_dict({}); }, {"the disk is full"}));
+  });
+}
+
 TEST_F(UnitLogging, AJobThatLoadsTheCheckpointOfALiveOneLeavesItsLogAlone) {
   const auto resume_and_log = [&](Fabric& fabric) {
     fabric.load(checkpoint_, {});

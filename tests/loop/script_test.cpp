@@ -14,6 +14,7 @@ torch::jit::Module make_script() {
   first.register_parameter("weight", weights[0], /*is_buffer=*/false);
   first.register_parameter("bias", weights[1], /*is_buffer=*/false);
   first.define("def forward(self, x):\n  return torch.linear(x, self.weight, self.bias)\n");
+  first.define("def trains(self):\n  return self.training\n");
   torch::jit::Module script("Net");
   script.register_attribute("training", c10::BoolType::get(), false);
   script.register_module("first", first);
@@ -25,6 +26,9 @@ def forward(self, x):
     self.calls = self.calls + 1
   hidden = torch.linear(self.first.forward(x).tanh(), self.p2, self.p3).tanh()
   return torch.linear(hidden, self.p4, self.p5)
+
+def modes(self):
+  return self.training, self.first.trains()
 
 def features(self, x, scale: float):
   y = self.first.forward(x)
@@ -58,6 +62,28 @@ TEST(Scripts, TrainFromAFileAsTheSameModelInCppDoes) {
               ::testing::ElementsAre("p2", "p3", "p4", "p5", "first.weight", "first.bias"));
 }
 
+TEST(Scripts, LearnUnderEveryPrecision) {
+  for (const std::string precision : {"64-true", "16-mixed", "bf16-mixed", "16-true", "bf16-true"}) {
+    auto fabric = launch_job(precision);
+    auto model = fabric.setup(heddle::nn::ScriptModule(make_script()));
+    auto optimizer = fabric.setup(torch::optim::SGD(model->parameters(), 1));
+    auto plain = make_mlp();
+    const Batch joined = joined_batch(fabric, 0, 16);
+    loss_of(plain, joined).backward();
+    torch::optim::SGD(plain->parameters(), 1).step();
+    fabric.backward(loss_of(model, own_rows(fabric, joined)));
+    optimizer.step();
+    EXPECT_TRUE(near(model(fabric.to_device(joined.data)), plain->forward(joined.data), 0.02)) << precision;
+    EXPECT_FALSE(near(make_mlp()->forward(joined.data), plain->forward(joined.data), 0.04)) << "the step must show";
+  }
+}
+
+TEST(Scripts, SetTheModeOfOnePartAlone) {
+  heddle::nn::ScriptModule script(make_script());
+  script.named_children()["first"]->eval();
+  EXPECT_EQ((script.run<std::tuple<bool, bool>>("modes")), std::tuple(true, false));
+}
+
 TEST(Scripts, RunOtherMethodsUnderAutocast) {
   auto fabric = launch_job("bf16-mixed");
   const auto model = fabric.setup(heddle::nn::ScriptModule(make_script()));
@@ -85,10 +111,15 @@ def forward(self):
   return y
 )");
   auto model = fabric.setup(heddle::nn::ScriptModule(script));
+  EXPECT_THAT(model->named_parameters().keys(), ::testing::ElementsAre("a"));
   auto optimizer = fabric.setup(torch::optim::SGD(model->parameters(), 1));
   fabric.backward(model().sum());
   optimizer.step();
   EXPECT_TRUE(near(model(), torch::full({1}, (1.0 - (2 + 1)) * (7 + 1)), 0));
+
+  const auto outer = std::make_shared<torch::nn::Module>();
+  outer->register_module("script", model.unwrap());
+  EXPECT_THAT(fabric.setup(outer)->named_parameters().keys(), ::testing::ElementsAre("script.a"));
 }
 
 TEST(Scripts, NameAFileThatIsNoScriptAndAFrozenModule) {

@@ -72,7 +72,7 @@ TEST(UnitTensorDataset, MapsWholeBatchesAsDoesItsSubset) {
       [](const data::Example<>& batch) { return batch.data + batch.target; });
   const TensorDataset dataset(torch::arange(4), 10 * torch::arange(4));
   EXPECT_TRUE(dataset.map(add).get_batch({3, 1}).equal(torch::tensor({33, 11})));
-  EXPECT_TRUE(Subset<TensorDataset<>>(dataset, {2, 3}).map(add).get_batch({1, 0}).equal(torch::tensor({33, 22})));
+  EXPECT_TRUE(Subset(dataset, {2, 3}).map(add).get_batch({1, 0}).equal(torch::tensor({33, 22})));
 }
 
 TEST(UnitTensorDataset, RefusesTensorsWithoutARowPerSample) {
@@ -93,6 +93,7 @@ TEST(UnitRandomSplit, DealsEachSampleOnceInTheSizesThatPythonGives) {
   EXPECT_THAT(seen, ElementsAre(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10));
   EXPECT_THAT(sizes_of(random_split(Counter(11), {2, 9}, 7)), ElementsAre(2, 9));
   EXPECT_THAT(sizes_of(random_split(Counter(11), {0.0, 0.5, 0.5}, 7)), ElementsAre(0, 6, 5));
+  EXPECT_EQ(Subset(Counter(11), {4, 9}).get_batch({1})[0].data.item<int>(), 9);
 }
 
 TEST(UnitRandomSplit, FollowsItsOwnSeedAndLeavesLibTorchsAlone) {

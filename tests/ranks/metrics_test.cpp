@@ -85,9 +85,9 @@ TEST(Metrics, ThroughputCountsAllRanksSinceItsLastCall) {
   EXPECT_GE(rates.samples_per_second,
             samples / std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
   EXPECT_DOUBLE_EQ(rates.tokens_per_second, 30 * rates.samples_per_second);
-  EXPECT_DOUBLE_EQ(rates.flop_utilisation.value(), 5 * rates.samples_per_second / 1000 / fabric.world_size());
+  EXPECT_DOUBLE_EQ(rates.flop_utilization.value(), 5 * rates.samples_per_second / 1000 / fabric.world_size());
   EXPECT_EQ(throughput.measure().samples_per_second, 0);
-  EXPECT_FALSE(Throughput(fabric).measure().flop_utilisation);
+  EXPECT_FALSE(Throughput(fabric).measure().flop_utilization);
 }
 
 TEST(Schedulers, StandStillOnASkippedStepAndResumeFromACheckpoint) {

@@ -11,10 +11,14 @@ namespace heddle::testing {
 namespace {
 
 std::map<std::string, std::string>& flags() {
-  static std::map<std::string, std::string> values = {
-      {"--ranks", "1"},           {"--strategy", "auto"},      {"--accelerator", "cpu"},
-      {"--tensor_parallel", "1"}, {"--ranks_per_device", "1"}, {"--shard_size", ""},
-      {"--node", ""}, {"--port", ""}};
+  static std::map<std::string, std::string> values = {{"--ranks", "1"},
+                                                      {"--strategy", "auto"},
+                                                      {"--accelerator", "cpu"},
+                                                      {"--tensor_parallel", "1"},
+                                                      {"--ranks_per_device", "1"},
+                                                      {"--shard_size", ""},
+                                                      {"--node", ""},
+                                                      {"--port", ""}};
   return values;
 }
 

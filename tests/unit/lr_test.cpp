@@ -53,6 +53,22 @@ TEST(UnitSchedules, OneCycleTakesItsStartTurnAndEndFromItsOptions) {
   EXPECT_TRUE(is(corners[2], {0.7, 0.5, 0.7}));
 }
 
+TEST(UnitSchedules, TakeARateAndAMomentumOfOnesOwn) {
+  lr::Schedule schedule;
+  schedule.rate = [](std::int64_t step, double base) { return step < 7 ? base : 0.5; };
+  schedule.momentum = [](std::int64_t step) { return step / 10.0; };
+  EXPECT_TRUE(is(settings_under(schedule).select(1, 6), {0.1, 0.01, 0.6}));
+  EXPECT_TRUE(is(settings_under(schedule).select(1, 7), {0.5, 0.5, 0.7}));
+}
+
+TEST(UnitSchedules, DoNotUndoAnotherChangeOfTheRate) {
+  optim::SGD optimizer({torch::zeros({1})}, 0.5);
+  lr::Scheduler scheduler(optimizer, lr::warm_up(1));
+  optimizer.param_groups()[0].options().set_lr(0.125);
+  EXPECT_TRUE(throws<UsageError>([&] { scheduler.step(); }, {"from 0.25 to 0.125", "one scheduler"}));
+  EXPECT_EQ(scheduler.rate(), 0.125);
+}
+
 TEST(UnitSchedules, RefuseWhatCannotWork) {
   optim::Adagrad optimizer({torch::zeros({1})}, 0.1);
   EXPECT_TRUE(throws<UsageError>([] { std::ignore = lr::cosine(0); }, {"lr::cosine", "not 0"}));

@@ -1,8 +1,11 @@
 #include <ranges>
 
+#include "core/descriptor.h"
 #include "logging/progress_bar.h"
 #include "support/expect.h"
 #include "support/job.h"
+#include "support/scoped_variables.h"
+#include "support/scratch_folder.h"
 
 namespace heddle::testing {
 namespace {
@@ -35,6 +38,36 @@ TEST(UnitProgress, WalksAnyRangeAndEndsWithOnePlainLine) {
   for (const int number : fabric.progress(std::views::iota(1, 5), "sum")) fabric.log("so far", sum += number);
   const std::string shown = ::testing::internal::GetCapturedStderr();
   EXPECT_THAT(shown, ::testing::MatchesRegex("sum  4/4  100%  [0-9. /a-z]+  in 0:0.  so far 10\n"));
+}
+
+TEST(UnitProgress, GoesOnCountingALoaderFromItsCheckpoint) {
+  auto fabric = launch_job();
+  const ScratchFolder scratch;
+  auto loader = fabric.setup_dataloader(TensorDataset(torch::arange(10)), 2);
+  const State state{{"loader", loader}};
+  ++loader.begin();
+  fabric.save(scratch.path() / "saved", state);
+  fabric.load(scratch.path() / "saved", state);
+  ::testing::internal::CaptureStderr();
+  std::ignore = fabric.progress(loader).begin();
+  EXPECT_EQ(::testing::internal::GetCapturedStderr(), "2/5  40%\n");
+}
+
+TEST(UnitProgress, DrawsOverItselfOnATerminalAndMakesWayForOutput) {
+  const auto fabric = launch_job();
+  const ScopedVariables kind("TERM=xterm");
+  const Descriptor screen(posix_openpt(O_RDWR | O_NOCTTY));
+  ASSERT_TRUE(screen && grantpt(screen.get()) == 0 && unlockpt(screen.get()) == 0);
+  const Descriptor errors(dup(STDERR_FILENO));
+  dup2(Descriptor(open(ptsname(screen.get()), O_WRONLY | O_NOCTTY)).get(), STDERR_FILENO);
+  for ([[maybe_unused]] const int number : fabric.progress(std::views::iota(0, 1))) fabric.out() << "";
+  dup2(errors.get(), STDERR_FILENO);
+  std::string shown;
+  for (char character = 0; read(screen.get(), &character, 1) == 1;) shown += character;
+  const std::string wipe = "\r\x1b[K";
+  EXPECT_THAT(shown, ::testing::StartsWith(wipe + "[" + std::string(30, '.') + "] 0/1  0%" + wipe + wipe + "[" +
+                                           std::string(30, '#') + "] 1/1  100%"));
+  EXPECT_THAT(shown, ::testing::EndsWith("\r\n"));
 }
 
 }  // namespace

@@ -8,12 +8,9 @@
 #include <type_traits>
 #include <utility>
 
-namespace heddle {
-class Group;
-}
-
 namespace heddle::detail {
 
+class Group;
 struct Runtime;
 
 /// The thread's state while a model's method runs: autocast, the dtype of the tensors it creates, and batch norm.

@@ -34,9 +34,11 @@ class ScriptModule : public torch::nn::Module {
     return invoke(method, std::move(inputs)).template to<Result>();
   }
 
-  /// Lists tied weights once, as Python does, so that an optimizer steps them once.
-  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): LibTorch's is not virtual
+  // NOLINTBEGIN(bugprone-derived-method-shadowing-base-method): LibTorch's are not virtual
+  /// These list tied weights once, as Python does, so that an optimizer steps them once.
   [[nodiscard]] std::vector<torch::Tensor> parameters(bool recurse = true) const;
+  [[nodiscard]] torch::OrderedDict<std::string, torch::Tensor> named_parameters(bool recurse = true) const;
+  // NOLINTEND(bugprone-derived-method-shadowing-base-method)
   void train(bool on = true) override;
 
  private:

@@ -7,10 +7,9 @@
 #include <memory>
 
 namespace heddle {
+namespace detail {
 
 class Group;
-
-namespace detail {
 
 /// A layer that is built whole, with the weights of its `torch::nn` namesake, and that `Fabric::setup` divides among
 /// the `Options::tensor_parallel` ranks of a group. Until then, and in a group of one, it is the plain layer.
@@ -45,7 +44,8 @@ struct ColumnParallelOptions {
   bool gather_output = false;
 };
 
-/// A linear layer whose output features are divided among ranks.
+/// A linear layer whose output features are divided among ranks. After `Fabric::setup`, the `weight` and `bias` of each
+/// of these layers are what this rank holds of them.
 class ColumnParallelLinearImpl : public detail::TensorParallelLayer {
  public:
   ColumnParallelLinearImpl(std::int64_t in_features, std::int64_t out_features, ColumnParallelOptions options = {});
