@@ -45,6 +45,7 @@ fashion_mnist_folder() {
 demo() {
   local defaults=() folder
   build image_classifier
+  has_flag --accelerator "$@" || defaults+=(--accelerator cpu) # "auto" would need two GPUs, where there is any
   has_flag --devices "$@" || defaults+=(--devices 2)
   if ! has_flag --data "$@" && [[ $* != *cifar10* ]]; then
     folder=$(fashion_mnist_folder)

@@ -127,7 +127,9 @@ if(HEDDLE_TEST_GPUS GREATER 0)
   heddle_suite(checkpoint.cuda "CheckpointRanks.*" --accelerator=cuda --strategy=fsdp --ranks_per_device=2)
   heddle_suite(ports.cuda "Ports.*:Scripts.*" --accelerator=cuda)
   heddle_suite(ports.fsdp.cuda_nodes "Ports.*:Scripts.*" TWO_NODES --accelerator=cuda --strategy=fsdp)
-  heddle_suite(tensor2.cuda_nodes "Transformers.*:${tensor_parallel}" TWO_NODES --accelerator=cuda --tensor_parallel=2)
+  # On CUDA a bad id is a device-side assert, which no process survives.
+  heddle_suite(tensor2.cuda_nodes "Transformers.*:${tensor_parallel}-*BeyondTheVocabulary" TWO_NODES --accelerator=cuda
+               --tensor_parallel=2)
 endif()
 
 add_subdirectory(checkpoint)

@@ -42,10 +42,10 @@ struct JobBoard::Entry {
   std::atomic<int> exit_status;  // status + 1
 
   std::atomic<std::uint32_t> revision;  // odd while the wait is being written
-  std::uint64_t group;
-  int group_size;
-  bool blocked;
-  std::array<char, 1024> call;
+  std::atomic<std::uint64_t> group;
+  std::atomic<int> group_size;
+  std::atomic<bool> blocked;
+  std::array<std::atomic<char>, 1024> call;
 
   // A failure that this rank reports is written here whole before the header points to it, so a kill cannot leave
   // half of one.
@@ -119,7 +119,9 @@ void JobBoard::post_wait(int rank, const Wait& wait) {
   target.group = wait.group;
   target.group_size = wait.group_size;
   target.blocked = wait.blocked;
-  store_text(target.call, wait.call);
+  const std::size_t length = std::min(wait.call.size(), target.call.size() - 1);
+  for (std::size_t i = 0; i < length; ++i) target.call[i] = wait.call[i];
+  target.call[length] = '\0';
   ++target.revision;
 }
 
@@ -127,8 +129,8 @@ Wait JobBoard::wait_of(int rank) const {
   const Entry& source = entry(rank);
   for (int attempt = 0; attempt < 8; ++attempt) {  // not for ever: the writer may have been stopped
     const std::uint32_t revision = source.revision;
-    Wait wait{source.group, source.group_size, source.blocked, source.call.data()};
-    std::atomic_thread_fence(std::memory_order_acquire);
+    Wait wait{source.group, source.group_size, source.blocked};
+    for (std::size_t i = 0; const char character = source.call[i]; ++i) wait.call += character;  // the last is always 0
     if (revision % 2 == 0 && revision == source.revision) return wait;
     std::this_thread::yield();
   }

@@ -187,6 +187,7 @@ TEST_F(LossScaling, ALossThatIsAlwaysNanEndsInAnError) {
       optimizer.zero_grad();
       fabric.backward(model(one).sum() * NAN);
       optimizer.step();
+      std::ignore = one.cpu();  // or the host could queue all the steps before the device has a verdict
     }
   };
   EXPECT_TRUE(throws<Error>(train, {"smallest loss scale"}));

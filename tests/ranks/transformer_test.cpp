@@ -162,9 +162,14 @@ TEST(TensorParallel, RefusesWhatItCannotDivide) {
   EXPECT_TRUE(
       throws<UsageError>([&] { std::ignore = fabric.setup(torch::nn::Sequential(tokens, head)); }, {"differently"}));
   const auto embedding = fabric.setup(nn::VocabParallelEmbedding(8, 2));
-  EXPECT_THROW(embedding(fabric.to_device(torch::tensor({8}))).cpu(), c10::Error);
   EXPECT_TRUE(
       throws<UsageError>([&] { std::ignore = fabric.setup(torch::optim::LBFGS(embedding->parameters())); }, {"LBFGS"}));
+}
+
+TEST(TensorParallel, RefusesAnIdBeyondTheVocabulary) {
+  auto fabric = launch_job();
+  const auto embedding = fabric.setup(nn::VocabParallelEmbedding(8, 2));
+  EXPECT_THROW(embedding(fabric.to_device(torch::tensor({8}))).cpu(), c10::Error);
 }
 
 }  // namespace

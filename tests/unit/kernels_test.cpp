@@ -186,6 +186,10 @@ TEST_F(UnitKernels, ConvolutionsMatchLibTorch) {
       std::tie(kernel[axis], stride[axis], padding[axis], dilation[axis]) =
           std::tuple(up_to(3), up_to(2), up_to(2) - 1, up_to(2));
       map[axis] = std::max<std::int64_t>((dilation[axis] * (kernel[axis] - 1)) - (2 * padding[axis]), 0) + up_to(3);
+      // With AVX-512, LibTorch 2.14's own convolution crashes if every window along an axis misses the map.
+      const bool misses =
+          map[axis] == 1 && (kernel[axis] == 1 ? stride[axis] == 2 : kernel[axis] == 2 && dilation[axis] == 2);
+      if (misses && padding[axis] == 1) ++map[axis];
     }
     const std::int64_t groups = one_in(8) ? 2 : 1;
     const auto [samples, channels, outputs] = std::array{up_to(20), up_to(40), groups * up_to(40)};
