@@ -130,7 +130,10 @@ Wait JobBoard::wait_of(int rank) const {
   for (int attempt = 0; attempt < 8; ++attempt) {  // not for ever: the writer may have been stopped
     const std::uint32_t revision = source.revision;
     Wait wait{source.group, source.group_size, source.blocked};
-    for (std::size_t i = 0; const char character = source.call[i]; ++i) wait.call += character;  // the last is always 0
+    for (const char character : source.call) {
+      if (character == '\0') break;
+      wait.call += character;
+    }
     if (revision % 2 == 0 && revision == source.revision) return wait;
     std::this_thread::yield();
   }
