@@ -17,6 +17,7 @@ torch::OrderedDict<std::string, torch::Tensor> detail::parameters_of(const torch
     if (dynamic_cast<const nn::ScriptModule*>(&part) == nullptr) return;
     for (const torch::Tensor& parameter : part.parameters()) of_scripts.insert(parameter.unsafeGetTensorImpl());
   });
+  if (of_scripts.empty()) return model.named_parameters(recurse);
   torch::OrderedDict<std::string, torch::Tensor> listed;
   std::unordered_set<const c10::TensorImpl*> seen;
   for (const auto& parameter : model.named_parameters(recurse)) {

@@ -3,10 +3,9 @@
 #include <heddle/error.h>
 #include <unistd.h>
 
-#include <utility>
-
 #include "core/environment.h"
 #include "core/text.h"
+#include "logging/hyperparams_file.h"
 #include "logging/log_file.h"
 
 namespace heddle {
@@ -85,7 +84,6 @@ void FolderLogger::open(const std::string& run_id) try {
     replace_log_file(found / kRunFile, run_id);
   }
   folder_ = found;
-  stored_ = hyperparams_in(read_log_file(found / kHyperparamsFile));
   take_up();
 } catch (const fs::filesystem_error& error) {
   folder_.clear();
@@ -101,11 +99,14 @@ const fs::path& FolderLogger::folder() const {
   return folder_;
 }
 
-void FolderLogger::log_hyperparams(const std::map<std::string, Hyperparam>& values) {
-  for (const auto& [name, setting] : values) stored_.values.insert_or_assign(name, setting);
-  if (!stored_.other_lines.empty())
-    append_to_log_file(folder() / "replaced.yaml", std::exchange(stored_.other_lines, {}));
-  replace_log_file(folder() / kHyperparamsFile, yaml_of(stored_.values));
+void FolderLogger::log_hyperparams(const std::map<std::string, Hyperparam>& values) { add_hyperparams(values); }
+
+std::map<std::string, Hyperparam> FolderLogger::add_hyperparams(const std::map<std::string, Hyperparam>& values) {
+  StoredHyperparams stored = hyperparams_in(read_log_file(folder() / kHyperparamsFile));
+  for (const auto& [name, setting] : values) stored.values.insert_or_assign(name, setting);
+  if (!stored.other_lines.empty()) append_to_log_file(folder() / "replaced.yaml", stored.other_lines);
+  replace_log_file(folder() / kHyperparamsFile, yaml_of(stored.values));
+  return stored.values;
 }
 
 }  // namespace heddle

@@ -6,8 +6,6 @@
 #include <memory>
 #include <string>
 
-#include "logging/hyperparams_file.h"
-
 namespace heddle {
 
 /// A logger that writes to its run's folder, which a file there marks with the run's id.
@@ -27,8 +25,8 @@ class FolderLogger : public Logger {
   virtual void take_up() = 0;
   /// Throws unless it is open.
   [[nodiscard]] const std::filesystem::path& folder() const;
-  /// With those that earlier processes of this run logged.
-  [[nodiscard]] const std::map<std::string, Hyperparam>& hyperparams() const { return stored_.values; }
+  /// Adds to hparams.yaml, and returns all that it then has.
+  std::map<std::string, Hyperparam> add_hyperparams(const std::map<std::string, Hyperparam>& values);
 
  private:
   /// Locks the one that it returns.
@@ -38,7 +36,6 @@ class FolderLogger : public Logger {
   std::string version_;
   std::filesystem::path folder_;
   std::shared_ptr<void> lock_;
-  StoredHyperparams stored_;
 };
 
 inline constexpr std::string_view kCsvFile = "metrics.csv";

@@ -32,10 +32,10 @@ class TensorBoardLogger final : public FolderLogger {
   }
 
   void log_hyperparams(const std::map<std::string, Hyperparam>& values) override {
-    FolderLogger::log_hyperparams(values);
+    const auto all = add_hyperparams(values);
     const std::string tag(events::kHyperparamsTag);
     discard({tag}, 0);  // TensorBoard shows only the first
-    unwritten_ += events::hyperparams_record(hyperparams());
+    unwritten_ += events::hyperparams_record(all);
     note(tag, 0);
   }
 

@@ -112,7 +112,7 @@ TEST_F(UnitLogging, AResumedRunAddsToTheHyperparameters) {
 "lr": 0.25
 "warm": false
 )");
-  EXPECT_THAT(bytes_in(first_ / "replaced.yaml"), ::testing::StartsWith("# mine\n\"list\": [1]\n"));
+  EXPECT_EQ(bytes_in(first_ / "replaced.yaml"), "# mine\n\"list\": [1]\n");
   EXPECT_THAT(events_in(first_), ElementsAre("_hparams_/session_start_info@0"));
   std::string all_events;
   for (const std::string& name : names_in(first_))
