@@ -98,7 +98,8 @@ def main() -> None:
         f"{setting}\nMedians of {args.rounds} interleaved round(s), ± half their range. A ratio above 1 favours Heddle."
     )
     floors: dict[str, float] = {}
-    if args.accelerator == "cpu":
+    # machine_bench multiplies fp32 matrices, under autocast if the precision has it.
+    if args.accelerator == "cpu" and (args.precision == FP32 or args.precision.endswith("-mixed")):
         gflops, floors = arithmetic_floors(binary, workloads, args.precision)
         heading += f"\nThe floor is a step's arithmetic at {gflops:.0f} GFLOP/s, the rate of a large matrix product."
     print(heading, *report.tables(samples, f"{args.accelerator} {args.precision}", floors), sep="\n\n")
