@@ -13,15 +13,15 @@
 #include <map>
 #include <vector>
 
+#include "base/text.h"
 #include "cluster/launcher.h"
 #include "comm/group.h"
-#include "core/environment.h"
-#include "core/platform.h"
-#include "core/socket.h"
-#include "core/text.h"
+#include "config/overrides.h"
 #include "device/selection.h"
-#include "launch/overrides.h"
 #include "launch/spawn.h"
+#include "os/environment.h"
+#include "os/platform.h"
+#include "os/socket.h"
 
 namespace {
 

@@ -9,7 +9,7 @@
 #include <cstdlib>
 #include <system_error>
 
-#include "launch/overrides.h"
+#include "config/overrides.h"
 
 namespace {
 

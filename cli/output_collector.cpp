@@ -9,9 +9,9 @@
 #include <cerrno>
 #include <vector>
 
-#include "core/descriptor.h"
-#include "core/platform.h"
-#include "core/text.h"
+#include "base/text.h"
+#include "os/descriptor.h"
+#include "os/platform.h"
 
 namespace {
 

@@ -11,11 +11,11 @@
 #include <cstring>
 #include <iostream>
 
-#include "core/platform.h"
-#include "core/text.h"
+#include "base/text.h"
 #include "launch/console.h"
 #include "launch/stop_signals.h"
 #include "launch/supervisor.h"
+#include "os/platform.h"
 #include "output_collector.h"
 
 namespace {

@@ -7,12 +7,18 @@ from pathlib import Path
 
 # A folder of src/ includes only itself and the rows above it.
 ROWS = (
-    ("core", "compat"),
-    ("cluster", "device"),
+    ("base",),
+    ("os",),
+    ("compat",),
+    ("config",),
+    ("cpu",),
+    ("device", "cluster"),
     ("launch", "comm"),
-    ("precision", "data", "checkpoint", "logging"),
-    ("parallel",),
-    ("optim",),
+    ("graph",),
+    ("precision", "data", "logging", "checkpoint"),
+    ("parallel", "optim"),
+    ("step",),
+    ("state",),
     ("fabric",),
 )
 ROW_OF = {layer: row for row, layers in enumerate(ROWS) for layer in layers}

@@ -1,6 +1,6 @@
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
 list(FILTER sources EXCLUDE REGEX "/(nccl/[a-z]+|platform_[a-z]+)\\.cpp$")
-target_sources(heddle PRIVATE ${sources} core/platform_$<IF:$<PLATFORM_ID:Darwin>,macos,linux>.cpp)
+target_sources(heddle PRIVATE ${sources} os/platform_$<IF:$<PLATFORM_ID:Darwin>,macos,linux>.cpp)
 
 heddle_find_nccl_headers(nccl_includes)
 if(nccl_includes)
@@ -17,11 +17,11 @@ target_precompile_headers(heddle PRIVATE <torch/nn/module.h> <torch/optim/optimi
 set_source_files_properties(comm/gloo_network.cpp TARGET_DIRECTORY heddle
                             PROPERTIES INCLUDE_DIRECTORIES ${CMAKE_CURRENT_SOURCE_DIR}/comm/gloo_shim)
 # The hot loops that are Heddle's own. GCC vectorises them only at -O3.
-set_source_files_properties(comm/combine.cpp checkpoint/sanity.cpp TARGET_DIRECTORY heddle
+set_source_files_properties(comm/combine.cpp checkpoint/value_check.cpp TARGET_DIRECTORY heddle
                             PROPERTIES COMPILE_OPTIONS $<$<NOT:$<CONFIG:Debug>>:-O3> SKIP_PRECOMPILE_HEADERS ON)
 
 set_source_files_properties(
-  device/cpu/batch_norm.cpp device/cpu/patches.cpp device/cpu/product_panel.cpp device/cpu/transpose.cpp optim/cpu_adam.cpp
+  cpu/batch_norm.cpp cpu/patches.cpp cpu/product_panel.cpp cpu/transpose.cpp optim/cpu_adam.cpp
   TARGET_DIRECTORY heddle
   PROPERTIES COMPILE_OPTIONS "$<$<NOT:$<CONFIG:Debug>>:-O3>;-fno-math-errno;-ffp-contract=off" SKIP_PRECOMPILE_HEADERS ON)
 
@@ -29,7 +29,7 @@ set_source_files_properties(
 set_source_files_properties(logging/count_flops.cpp TARGET_DIRECTORY heddle PROPERTIES COMPILE_DEFINITIONS NDEBUG SKIP_PRECOMPILE_HEADERS ON)
 
 # These use no tensors, and compile faster without LibTorch's headers.
-file(GLOB plain CONFIGURE_DEPENDS checkpoint/format/*.cpp cluster/*.cpp launch/*.cpp device/cpu/block_cache.cpp logging/log_file.cpp core/socket.cpp core/platform*.cpp)
+file(GLOB plain CONFIGURE_DEPENDS checkpoint/format/*.cpp cluster/*.cpp launch/*.cpp cpu/block_cache.cpp logging/log_file.cpp os/socket.cpp os/platform*.cpp)
 set_source_files_properties(${plain} TARGET_DIRECTORY heddle PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")

@@ -8,8 +8,8 @@
 #include <mutex>
 #include <utility>
 
-#include "core/exception_text.h"
-#include "core/text.h"
+#include "base/exception_text.h"
+#include "base/text.h"
 #include "launch/job.h"
 
 namespace heddle::checkpoint {

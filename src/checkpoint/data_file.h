@@ -1,7 +1,7 @@
 #pragma once
 
 #include "checkpoint/file.h"
-#include "checkpoint/snapshot.h"
+#include "checkpoint/share.h"
 
 namespace heddle::checkpoint {
 

@@ -10,8 +10,8 @@
 #include <system_error>
 #include <utility>
 
-#include "core/descriptor.h"
-#include "core/platform.h"
+#include "os/descriptor.h"
+#include "os/platform.h"
 
 namespace heddle::checkpoint {
 namespace {

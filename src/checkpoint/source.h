@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "checkpoint/file.h"
-#include "checkpoint/holding.h"
+#include "checkpoint/local_shard.h"
 
 namespace heddle::checkpoint {
 

@@ -6,7 +6,7 @@
 
 #include "checkpoint/file.h"
 #include "checkpoint/format/safetensors.h"
-#include "checkpoint/holding.h"
+#include "checkpoint/local_shard.h"
 
 /// The zip archive of Python's `torch.save`.
 namespace heddle::checkpoint {

@@ -5,9 +5,9 @@
 #include <algorithm>
 #include <future>
 
+#include "checkpoint/all_ranks.h"
 #include "checkpoint/folder.h"
 #include "checkpoint/format/checksum.h"
-#include "checkpoint/together.h"
 
 namespace heddle::checkpoint {
 namespace {

@@ -4,9 +4,9 @@
 
 #include <algorithm>
 
+#include "base/unique_digits.h"
 #include "checkpoint/torch_file.h"
 #include "checkpoint/weights_reader.h"
-#include "core/unique_digits.h"
 
 namespace heddle::checkpoint {
 namespace {

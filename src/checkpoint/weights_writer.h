@@ -5,7 +5,7 @@
 
 #include "checkpoint/file.h"
 #include "checkpoint/format/safetensors.h"
-#include "checkpoint/holding.h"
+#include "checkpoint/local_shard.h"
 #include "comm/mesh.h"
 
 namespace heddle::checkpoint {

@@ -3,10 +3,10 @@
 #include <chrono>
 #include <thread>
 
+#include "base/unique_digits.h"
+#include "checkpoint/all_ranks.h"
 #include "checkpoint/data_file.h"
 #include "checkpoint/folder.h"
-#include "checkpoint/together.h"
-#include "core/unique_digits.h"
 
 namespace heddle::checkpoint {
 namespace {

@@ -3,7 +3,8 @@
 #include <heddle/checkpoint.h>
 
 #include "checkpoint/file.h"
-#include "checkpoint/snapshot.h"
+#include "checkpoint/share.h"
+#include "comm/group.h"
 
 namespace heddle::checkpoint {
 

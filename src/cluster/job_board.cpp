@@ -4,7 +4,7 @@
 #include <array>
 #include <thread>
 
-#include "core/text.h"
+#include "base/text.h"
 
 namespace heddle {
 namespace {

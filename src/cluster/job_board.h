@@ -12,8 +12,8 @@
 #include <vector>
 
 #include "cluster/bulletins.h"
-#include "core/platform.h"
-#include "core/shared_memory.h"
+#include "os/platform.h"
+#include "os/shared_memory.h"
 
 namespace heddle {
 

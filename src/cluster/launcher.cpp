@@ -5,10 +5,10 @@
 
 #include <limits>
 
+#include "base/text.h"
 #include "cluster/slurm_lists.h"
-#include "core/environment.h"
-#include "core/platform.h"
-#include "core/text.h"
+#include "os/environment.h"
+#include "os/platform.h"
 
 namespace heddle {
 namespace {

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "core/descriptor.h"
+#include "os/descriptor.h"
 
 namespace heddle {
 

@@ -4,9 +4,9 @@
 
 #include <numeric>
 
-#include "core/environment.h"
-#include "core/socket.h"
-#include "core/text.h"
+#include "base/text.h"
+#include "os/environment.h"
+#include "os/socket.h"
 
 namespace heddle {
 namespace {

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <thread>
 
-#include "cluster/whereabouts.h"
-#include "core/text.h"
+#include "base/text.h"
+#include "cluster/waits.h"
 
 namespace heddle {
 namespace {

@@ -10,9 +10,9 @@
 #include <sstream>
 #include <thread>
 
-#include "core/hash.h"
-#include "core/socket.h"
-#include "core/text.h"
+#include "base/hash.h"
+#include "base/text.h"
+#include "os/socket.h"
 
 namespace heddle {
 namespace {

@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
-#include "core/environment.h"
-#include "core/text.h"
+#include "base/text.h"
+#include "os/environment.h"
 
 namespace heddle {
 

@@ -8,10 +8,10 @@
 #include <thread>
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 
-#include "core/exception_text.h"
-#include "core/platform.h"
-#include "core/tcp_connections.h"
-#include "core/text.h"
+#include "base/exception_text.h"
+#include "base/text.h"
+#include "os/platform.h"
+#include "os/tcp_connections.h"
 
 namespace heddle {
 namespace {

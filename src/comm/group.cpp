@@ -9,17 +9,17 @@
 #include <set>
 #include <span>
 
+#include "base/exception_text.h"
+#include "base/hash.h"
+#include "base/text.h"
 #include "cluster/job_board.h"
-#include "cluster/whereabouts.h"
+#include "cluster/waits.h"
 #include "comm/backend_choice.h"
 #include "comm/device_backend.h"
 #include "comm/route.h"
 #include "comm/wait_monitor.h"
-#include "core/exception_text.h"
-#include "core/hash.h"
-#include "core/platform.h"
-#include "core/text.h"
 #include "device/timeline.h"
+#include "os/platform.h"
 
 namespace heddle {
 namespace {

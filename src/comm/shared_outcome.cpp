@@ -2,8 +2,8 @@
 
 #include <heddle/error.h>
 
-#include "core/exception_text.h"
-#include "core/text.h"
+#include "base/exception_text.h"
+#include "base/text.h"
 
 namespace heddle {
 

@@ -3,7 +3,7 @@
 #include <atomic>
 #include <thread>
 
-#include "core/platform.h"
+#include "os/platform.h"
 
 namespace heddle {
 namespace {

@@ -5,7 +5,7 @@
 #include <memory>
 
 #include "comm/wait_policy.h"
-#include "core/shared_memory.h"
+#include "os/shared_memory.h"
 
 namespace heddle {
 

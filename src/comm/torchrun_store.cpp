@@ -4,9 +4,9 @@
 
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
-#include "core/environment.h"
-#include "core/exception_text.h"
-#include "core/text.h"
+#include "base/exception_text.h"
+#include "base/text.h"
+#include "os/environment.h"
 
 namespace heddle {
 

@@ -9,8 +9,8 @@
 #include <limits>
 #include <map>
 
-#include "core/describe.h"
-#include "core/text.h"
+#include "base/describe.h"
+#include "base/text.h"
 
 namespace heddle {
 namespace {

@@ -6,9 +6,9 @@
 #include <atomic>
 #include <thread>
 
-#include "cluster/whereabouts.h"
-#include "core/hash.h"
-#include "core/text.h"
+#include "base/hash.h"
+#include "base/text.h"
+#include "cluster/waits.h"
 
 namespace heddle {
 namespace {

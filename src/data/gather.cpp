@@ -9,10 +9,10 @@
 #include <map>
 #include <numeric>
 
+#include "base/describe.h"
+#include "base/text.h"
 #include "comm/shared_outcome.h"
 #include "comm/value_collectives.h"
-#include "core/describe.h"
-#include "core/text.h"
 
 namespace heddle {
 namespace {

@@ -8,8 +8,8 @@
 #include <numeric>
 #include <utility>
 
-#include "core/hash.h"
-#include "core/text.h"
+#include "base/hash.h"
+#include "base/text.h"
 #include "data/random_scope.h"
 #include "device/selection.h"
 #include "device/timeline.h"

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "core/hash.h"
+#include "base/hash.h"
 
 namespace heddle {
 

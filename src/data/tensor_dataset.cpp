@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
-#include "core/describe.h"
-#include "core/text.h"
+#include "base/describe.h"
+#include "base/text.h"
 #include "device/copy.h"
 
 namespace heddle::detail {

@@ -7,9 +7,9 @@
 #include <algorithm>
 #include <iomanip>
 
-#include "core/platform.h"
-#include "core/text.h"
-#include "device/cpu/allocator.h"
+#include "base/text.h"
+#include "cpu/allocator.h"
+#include "os/platform.h"
 
 namespace heddle {
 namespace {

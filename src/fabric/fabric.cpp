@@ -2,19 +2,19 @@
 
 #include <iostream>
 
+#include "base/hash.h"
+#include "base/text.h"
 #include "comm/shared_outcome.h"
 #include "comm/value_collectives.h"
-#include "core/hash.h"
-#include "core/text.h"
 #include "data/gather.h"
 #include "data/loader.h"
 #include "device/memory.h"
 #include "device/selection.h"
-#include "fabric/runtime.h"
 #include "launch/stop_signals.h"
 #include "logging/progress_bar.h"
 #include "parallel/full_parameters.h"
 #include "parallel/masked_mean.h"
+#include "step/runtime.h"
 
 namespace heddle {
 

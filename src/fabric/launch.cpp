@@ -4,20 +4,20 @@
 
 #include <algorithm>
 
+#include "base/text.h"
+#include "base/unique_digits.h"
 #include "cluster/launcher.h"
 #include "comm/torchrun_store.h"
 #include "comm/value_collectives.h"
-#include "core/environment.h"
-#include "core/socket.h"
-#include "core/text.h"
-#include "core/unique_digits.h"
-#include "device/cpu/allocator.h"
-#include "device/cpu/tunings.h"
+#include "config/overrides.h"
+#include "cpu/allocator.h"
+#include "cpu/tunings.h"
 #include "device/selection.h"
-#include "fabric/runtime.h"
 #include "launch/job.h"
-#include "launch/overrides.h"
 #include "launch/stop_signals.h"
+#include "os/environment.h"
+#include "os/socket.h"
+#include "step/runtime.h"
 
 namespace heddle {
 namespace {

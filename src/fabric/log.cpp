@@ -1,9 +1,9 @@
 #include <heddle/fabric.h>
 
-#include "core/describe.h"
-#include "core/text.h"
-#include "fabric/runtime.h"
+#include "base/describe.h"
+#include "base/text.h"
 #include "logging/progress_bar.h"
+#include "step/runtime.h"
 
 namespace heddle {
 namespace {

@@ -8,9 +8,9 @@
 #include <cstdlib>
 #include <cstring>
 
-#include "core/environment.h"
-#include "core/platform.h"
-#include "core/text.h"
+#include "base/text.h"
+#include "os/environment.h"
+#include "os/platform.h"
 
 namespace heddle {
 namespace {

@@ -4,7 +4,7 @@
 #include <optional>
 #include <string>
 
-#include "core/descriptor.h"
+#include "os/descriptor.h"
 
 /// The line from the ranks to a `heddle run` that collects their output, which gives each rank pipes of its own.
 namespace heddle {

@@ -11,10 +11,10 @@
 #include <nlohmann/json.hpp>
 #include <thread>
 
-#include "core/environment.h"
-#include "core/text.h"
+#include "base/text.h"
 #include "launch/console.h"
 #include "launch/spawn.h"
+#include "os/environment.h"
 
 namespace heddle {
 namespace {

@@ -10,14 +10,14 @@
 #include <exception>
 #include <thread>
 
-#include "core/exception_text.h"
-#include "core/platform.h"
-#include "core/socket.h"
-#include "core/text.h"
+#include "base/exception_text.h"
+#include "base/text.h"
 #include "launch/console.h"
 #include "launch/ending.h"
 #include "launch/spawn.h"
 #include "launch/watchdog.h"
+#include "os/platform.h"
+#include "os/socket.h"
 
 namespace heddle {
 namespace {

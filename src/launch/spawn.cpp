@@ -13,10 +13,10 @@
 #include <string>
 #include <vector>
 
-#include "core/environment.h"
-#include "core/platform.h"
-#include "core/text.h"
+#include "base/text.h"
 #include "launch/console.h"
+#include "os/environment.h"
+#include "os/platform.h"
 
 namespace heddle {
 namespace {

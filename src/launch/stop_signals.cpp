@@ -6,7 +6,7 @@
 #include <array>
 #include <mutex>
 
-#include "core/platform.h"
+#include "os/platform.h"
 
 namespace heddle {
 namespace {

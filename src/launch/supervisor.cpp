@@ -7,7 +7,7 @@
 #include <cstring>
 #include <span>
 
-#include "core/text.h"
+#include "base/text.h"
 #include "launch/spawn.h"
 
 namespace heddle {

@@ -8,7 +8,7 @@
 #include <span>
 #include <thread>
 
-#include "core/text.h"
+#include "base/text.h"
 #include "launch/spawn.h"
 
 namespace heddle {

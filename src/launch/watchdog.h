@@ -8,7 +8,7 @@
 
 #include "cluster/job_board.h"
 #include "cluster/relay.h"
-#include "cluster/whereabouts.h"
+#include "cluster/waits.h"
 #include "launch/supervisor.h"
 
 namespace heddle {

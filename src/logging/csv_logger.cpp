@@ -6,7 +6,7 @@
 #include <set>
 #include <utility>
 
-#include "core/text.h"
+#include "base/text.h"
 #include "logging/folder_logger.h"
 #include "logging/log_file.h"
 #include "logging/number_text.h"

@@ -3,10 +3,10 @@
 #include <heddle/error.h>
 #include <unistd.h>
 
-#include "core/environment.h"
-#include "core/text.h"
+#include "base/text.h"
 #include "logging/hyperparams_file.h"
 #include "logging/log_file.h"
+#include "os/environment.h"
 
 namespace heddle {
 namespace {

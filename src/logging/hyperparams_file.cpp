@@ -5,7 +5,7 @@
 #include <iomanip>
 #include <sstream>
 
-#include "core/text.h"
+#include "base/text.h"
 #include "logging/number_text.h"
 
 namespace heddle {

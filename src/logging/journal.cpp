@@ -7,8 +7,8 @@
 #include <cstdlib>
 #include <utility>
 
-#include "core/exception_text.h"
-#include "core/text.h"
+#include "base/exception_text.h"
+#include "base/text.h"
 #include "launch/job.h"
 #include "logging/folder_logger.h"
 

@@ -10,9 +10,9 @@
 #include <mutex>
 #include <system_error>
 
-#include "core/descriptor.h"
-#include "core/platform.h"
-#include "core/text.h"
+#include "base/text.h"
+#include "os/descriptor.h"
+#include "os/platform.h"
 
 namespace heddle {
 namespace {

@@ -5,11 +5,11 @@
 #include <cstring>
 #include <iomanip>
 
+#include "base/text.h"
 #include "comm/shared_outcome.h"
-#include "core/environment.h"
-#include "core/platform.h"
-#include "core/text.h"
 #include "device/memory.h"
+#include "os/environment.h"
+#include "os/platform.h"
 
 namespace heddle {
 namespace {

@@ -9,8 +9,8 @@
 #include <cstdio>
 #include <iomanip>
 
-#include "core/environment.h"
-#include "core/text.h"
+#include "base/text.h"
+#include "os/environment.h"
 
 namespace heddle::detail {
 namespace {

@@ -6,11 +6,11 @@
 #include <limits>
 #include <set>
 
-#include "core/socket.h"
-#include "core/text.h"
+#include "base/text.h"
 #include "logging/event_file.h"
 #include "logging/folder_logger.h"
 #include "logging/log_file.h"
+#include "os/socket.h"
 
 namespace heddle {
 namespace {

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "device/cpu/parallel.h"
-#include "device/cpu/vectorised.h"
+#include "cpu/parallel.h"
+#include "cpu/vectorised.h"
 
 namespace heddle {
 namespace {

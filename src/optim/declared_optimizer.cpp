@@ -11,7 +11,7 @@
 #include <cctype>
 #include <cmath>
 
-#include "core/text.h"
+#include "base/text.h"
 
 namespace heddle {
 namespace {

@@ -10,7 +10,7 @@
 #include <algorithm>
 
 #include "compat/known_faults.h"
-#include "device/cpu/tunings.h"
+#include "cpu/tunings.h"
 #include "optim/cpu_adam.h"
 #include "optim/step_counts.h"
 

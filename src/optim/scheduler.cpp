@@ -9,7 +9,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "core/text.h"
+#include "base/text.h"
 
 namespace heddle::lr {
 namespace {

@@ -5,7 +5,7 @@
 #include <cmath>
 #include <numbers>
 
-#include "core/text.h"
+#include "base/text.h"
 
 namespace heddle::lr {
 namespace {

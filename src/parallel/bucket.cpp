@@ -7,8 +7,8 @@
 
 #include <algorithm>
 
-#include "core/describe.h"
-#include "core/text.h"
+#include "base/describe.h"
+#include "base/text.h"
 
 namespace heddle {
 namespace {

@@ -7,8 +7,8 @@
 #include <optional>
 #include <unordered_set>
 
+#include "base/text.h"
 #include "comm/value_collectives.h"
-#include "core/text.h"
 #include "parallel/sharding/sharded_gradients.h"
 #include "parallel/sharding/sharded_weights.h"
 #include "parallel/sharding/whole_weights.h"

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "comm/mesh.h"
-#include "core/sharding.h"
+#include "config/sharding.h"
 #include "parallel/bucket.h"
 #include "parallel/reduction.h"
 #include "parallel/sharding/residency.h"

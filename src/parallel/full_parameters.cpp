@@ -6,10 +6,10 @@
 #include <algorithm>
 #include <iterator>
 
+#include "base/describe.h"
+#include "base/text.h"
 #include "comm/shared_outcome.h"
 #include "comm/value_collectives.h"
-#include "core/describe.h"
-#include "core/text.h"
 #include "parallel/tensor/divide.h"
 
 namespace heddle {

@@ -3,8 +3,8 @@
 #include <ATen/ATen.h>
 #include <heddle/error.h>
 
-#include "core/describe.h"
-#include "core/text.h"
+#include "base/describe.h"
+#include "base/text.h"
 #include "device/copy.h"
 
 namespace heddle {

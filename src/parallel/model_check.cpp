@@ -7,10 +7,10 @@
 #include <sstream>
 #include <unordered_map>
 
+#include "base/describe.h"
+#include "base/hash.h"
+#include "base/text.h"
 #include "compat/released_storage.h"
-#include "core/describe.h"
-#include "core/hash.h"
-#include "core/text.h"
 
 namespace heddle {
 namespace {

@@ -5,7 +5,7 @@
 #include <optional>
 #include <span>
 
-#include "core/loss_scaling.h"
+#include "config/loss_scaling.h"
 #include "device/copy.h"
 
 namespace heddle {

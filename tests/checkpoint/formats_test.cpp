@@ -1,7 +1,7 @@
 #include <fixtures.h>
 
+#include "base/text.h"
 #include "checkpoint/folders.h"
-#include "core/text.h"
 #include "process/running_program.h"
 #include "support/expect.h"
 #include "support/job.h"

@@ -1,6 +1,6 @@
+#include "base/text.h"
 #include "checkpoint/folders.h"
-#include "checkpoint/holding.h"
-#include "core/text.h"
+#include "checkpoint/local_shard.h"
 #include "support/expect.h"
 #include "support/job.h"
 #include "support/training.h"

@@ -3,8 +3,8 @@
 #include <csignal>
 #include <thread>
 
+#include "base/text.h"
 #include "checkpoint/folders.h"
-#include "core/text.h"
 #include "process/running_program.h"
 #include "support/expect.h"
 #include "support/job.h"

@@ -1,7 +1,7 @@
 #include <csignal>
 
+#include "base/text.h"
 #include "cluster/two_hosts.h"
-#include "core/text.h"
 
 namespace heddle::testing {
 namespace {

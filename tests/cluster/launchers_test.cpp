@@ -5,8 +5,8 @@
 #include <fstream>
 #include <list>
 
+#include "base/text.h"
 #include "cluster/two_hosts.h"
-#include "core/text.h"
 
 namespace heddle::testing {
 namespace {

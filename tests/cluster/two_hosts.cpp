@@ -6,7 +6,7 @@
 #include <fstream>
 #include <sstream>
 
-#include "core/text.h"
+#include "base/text.h"
 #include "examples/image_files.h"
 
 namespace heddle::testing {

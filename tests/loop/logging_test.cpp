@@ -4,8 +4,8 @@
 #include <thread>
 
 #include "checkpoint/folders.h"
-#include "core/descriptor.h"
 #include "logging/event_file.h"
+#include "os/descriptor.h"
 #include "process/jobs.h"
 #include "support/expect.h"
 #include "support/job.h"

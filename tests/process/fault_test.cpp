@@ -7,7 +7,7 @@
 #include <cstdlib>
 #include <list>
 
-#include "core/text.h"
+#include "base/text.h"
 #include "process/jobs.h"
 
 namespace heddle::testing {

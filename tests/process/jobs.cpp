@@ -6,7 +6,7 @@
 #include <filesystem>
 #include <sstream>
 
-#include "core/text.h"
+#include "base/text.h"
 
 namespace heddle::testing {
 

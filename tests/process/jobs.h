@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "core/descriptor.h"
+#include "os/descriptor.h"
 #include "process/running_program.h"
 
 namespace heddle::testing {

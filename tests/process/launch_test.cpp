@@ -4,7 +4,7 @@
 #include <fstream>
 #include <set>
 
-#include "core/text.h"
+#include "base/text.h"
 #include "process/jobs.h"
 #include "support/expect.h"
 

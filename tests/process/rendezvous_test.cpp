@@ -1,6 +1,6 @@
 #include <csignal>
 
-#include "core/text.h"
+#include "base/text.h"
 #include "process/jobs.h"
 
 namespace heddle::testing {

@@ -6,7 +6,7 @@
 #include <random>
 #include <thread>
 
-#include "core/text.h"
+#include "base/text.h"
 #include "process/jobs.h"
 
 namespace heddle::testing {

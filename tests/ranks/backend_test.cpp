@@ -1,8 +1,8 @@
 #include <numeric>
 
 #include "comm/group.h"
-#include "core/environment.h"
 #include "launch/job.h"
+#include "os/environment.h"
 #include "support/expect.h"
 #include "support/job.h"
 

@@ -1,6 +1,6 @@
 #include <cmath>
 
-#include "core/text.h"
+#include "base/text.h"
 #include "support/expect.h"
 #include "support/job.h"
 #include "support/training.h"

@@ -3,7 +3,7 @@
 #include <map>
 #include <string>
 
-#include "core/environment.h"
+#include "os/environment.h"
 #include "support/host_device.h"
 #include "support/job.h"
 

@@ -1,4 +1,4 @@
-#include "device/cpu/block_cache.h"
+#include "cpu/block_cache.h"
 
 #include <gtest/gtest.h>
 
@@ -9,7 +9,7 @@
 #include <thread>
 #include <vector>
 
-#include "core/platform.h"
+#include "os/platform.h"
 
 namespace heddle::testing {
 namespace {

@@ -1,4 +1,4 @@
-#include "core/cgroup.h"
+#include "os/cgroup.h"
 
 #include <gtest/gtest.h>
 

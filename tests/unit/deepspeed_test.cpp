@@ -1,6 +1,6 @@
 #include <fstream>
 
-#include "launch/plan.h"
+#include "config/job_config.h"
 #include "support/expect.h"
 #include "support/job.h"
 #include "support/scratch_folder.h"

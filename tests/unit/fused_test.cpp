@@ -3,7 +3,7 @@
 #include <random>
 
 #include "compat/known_faults.h"
-#include "device/cpu/tunings.h"
+#include "cpu/tunings.h"
 #include "support/expect.h"
 
 namespace heddle::testing {

@@ -5,7 +5,7 @@
 
 #include <random>
 
-#include "device/cpu/tunings.h"
+#include "cpu/tunings.h"
 #include "support/expect.h"
 #include "support/job.h"
 #include "support/scoped_variables.h"

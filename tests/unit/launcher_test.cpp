@@ -3,8 +3,8 @@
 
 #include "cluster/launcher.h"
 
+#include "base/text.h"
 #include "cluster/slurm_lists.h"
-#include "core/text.h"
 #include "support/expect.h"
 #include "support/scoped_variables.h"
 

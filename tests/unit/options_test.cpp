@@ -1,4 +1,4 @@
-#include "core/text.h"
+#include "base/text.h"
 #include "support/expect.h"
 #include "support/job.h"
 #include "support/scoped_variables.h"

@@ -1,7 +1,7 @@
 #include <ranges>
 
-#include "core/descriptor.h"
 #include "logging/progress_bar.h"
+#include "os/descriptor.h"
 #include "support/expect.h"
 #include "support/job.h"
 #include "support/scoped_variables.h"

@@ -11,7 +11,7 @@
 #include <variant>
 #include <vector>
 
-#include "core/text.h"
+#include "base/text.h"
 
 /// What files say about their tensors. Nothing in this folder uses LibTorch, so that the fuzzers build in seconds.
 namespace heddle::checkpoint {

@@ -1,11 +1,11 @@
 #include <cstdlib>
 #include <map>
 
+#include "base/text.h"
 #include "cluster/job_board.h"
 #include "comm/bulletin_store.h"
 #include "comm/device_backend.h"
 #include "comm/nccl/process_group.h"
-#include "core/text.h"
 
 namespace heddle {
 

@@ -6,9 +6,9 @@
 #include <heddle/recompute.h>
 #include <torch/csrc/autograd/saved_variable.h>
 
-#include "core/describe.h"
-#include "core/text.h"
-#include "parallel/recompute/saved_tensor_hooks.h"
+#include "base/describe.h"
+#include "base/text.h"
+#include "compat/saved_tensor_hooks.h"
 #include "parallel/recompute/side_effects.h"
 #include "parallel/sync_batch_norm.h"
 #include "precision/default_dtype.h"

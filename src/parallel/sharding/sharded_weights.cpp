@@ -4,7 +4,7 @@
 #include <ATen/ops/zeros.h>
 #include <heddle/error.h>
 
-#include "core/text.h"
+#include "base/text.h"
 #include "parallel/sharding/marked_storage.h"
 
 namespace heddle {

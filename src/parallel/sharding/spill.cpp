@@ -7,9 +7,9 @@
 #include <set>
 #include <vector>
 
+#include "base/text.h"
 #include "compat/operator_watch.h"
 #include "compat/released_storage.h"
-#include "core/text.h"
 
 namespace heddle {
 namespace {

@@ -7,7 +7,7 @@
 #include <map>
 #include <vector>
 
-#include "core/text.h"
+#include "base/text.h"
 
 namespace heddle {
 namespace detail {

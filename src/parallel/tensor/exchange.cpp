@@ -2,7 +2,7 @@
 
 #include <torch/csrc/autograd/custom_function.h>
 
-#include "core/describe.h"
+#include "base/describe.h"
 
 namespace heddle {
 namespace {

@@ -2,8 +2,8 @@
 #include <heddle/nn/tensor_parallel.h>
 #include <torch/nn/modules/linear.h>
 
-#include "core/describe.h"
-#include "core/text.h"
+#include "base/describe.h"
+#include "base/text.h"
 #include "parallel/tensor/exchange.h"
 
 namespace heddle {

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <heddle/deepspeed.h>
+#include <heddle/options.h>
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "config/loss_scaling.h"
+#include "config/sharding.h"
+
+namespace heddle {
+
+/// How a job trains: its options and their DeepSpeed file, merged and checked.
+struct Plan {
+  Sharding sharding;
+  Precision precision = "32-true";
+  LossScaling loss_scaling = {};
+  std::optional<std::int64_t> bucket_elements = {};
+  /// Applied at every step.
+  std::optional<double> max_gradient_norm = {};
+  NonFiniteLoss non_finite_loss = "stop";
+  DeepSpeedConfig for_the_loop = {};
+  /// For rank 0 to print.
+  std::vector<std::string> notices = {};
+};
+
+Plan make_plan(const Options& options, int data_ranks);
+
+}  // namespace heddle

@@ -1,0 +1,113 @@
+#include "cpu/allocator.h"
+
+#include <c10/core/CPUAllocator.h>
+#include <c10/core/impl/alloc_cpu.h>
+
+#include <pthread.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cstdint>
+#include <cstdlib>
+#include <memory>
+
+#include "cpu/block_cache.h"
+#include "os/platform.h"
+
+namespace heddle {
+namespace {
+
+constexpr std::size_t kAlignment = 64;                       // LibTorch's
+constexpr std::size_t kLeastCached = std::size_t{32} << 10;  // malloc reuses smaller blocks well
+
+/// Just before each tensor's data.
+struct Header {
+  void* from_malloc;  // or null, if from the cache
+  std::size_t bytes;
+  std::uintptr_t seal;
+};
+
+std::uintptr_t seal_of(const void* data) { return ~reinterpret_cast<std::uintptr_t>(data); }
+std::size_t with_header(std::size_t bytes) { return (bytes + (2 * kAlignment) - 1) / kAlignment * kAlignment; }
+
+std::atomic<std::size_t> now = 0;
+std::atomic<std::size_t> peak = 0;
+
+BlockCache& cache() {
+  static auto* const kCache = new BlockCache;  // tensors in static variables outlive any other
+  return *kCache;
+}
+
+void* acquire(std::size_t bytes) {
+  std::size_t room = with_header(bytes);
+  void* block = bytes >= kLeastCached && bytes < room ? cache().take(room) : nullptr;
+  void* from_malloc = nullptr;
+  if (block == nullptr) {
+    // Aligning by hand keeps to malloc's quick path. LibTorch's call is for the error that it throws.
+    room = std::max(bytes, room + kAlignment);
+    from_malloc = std::malloc(room);
+    if (from_malloc == nullptr) from_malloc = c10::alloc_cpu(room);
+    block = from_malloc;
+    std::align(kAlignment, 1, block, room);
+  }
+  void* data = static_cast<std::byte*>(block) + kAlignment;
+  static_cast<Header*>(data)[-1] = {from_malloc, bytes, seal_of(data)};
+  return data;
+}
+
+void release(void* data) {
+  Header& header = static_cast<Header*>(data)[-1];
+  now.fetch_sub(header.bytes, std::memory_order_relaxed);
+  header.seal = 0;
+  if (header.from_malloc != nullptr) return std::free(header.from_malloc);
+  cache().give_back(static_cast<std::byte*>(data) - kAlignment, with_header(header.bytes));
+}
+
+/// oneDNN frees by address alone, through whichever allocator is current, so a block may be older than this one.
+[[gnu::no_sanitize_address]] void release_any(void* data) {
+  if (data == nullptr) return;
+  (static_cast<Header*>(data) - 1)->seal == seal_of(data) ? release(data) : c10::free_cpu(data);
+}
+
+class HostAllocator final : public c10::Allocator {
+  c10::DataPtr allocate(std::size_t bytes) override {
+    if (bytes == 0) return {nullptr, nullptr, &release_any, c10::kCPU};
+    void* data = acquire(bytes);
+    const std::size_t total = now.fetch_add(bytes, std::memory_order_relaxed) + bytes;
+    for (std::size_t seen = peak; seen < total && !peak.compare_exchange_weak(seen, total);) {
+    }
+    return {data, data, &release_any, c10::kCPU};
+  }
+
+  [[nodiscard]] c10::DeleterFnPtr raw_deleter() const override { return &release_any; }
+  void copy_data(void* to, const void* from, std::size_t bytes) const override { default_copy_data(to, from, bytes); }
+};
+
+c10::Allocator* host_allocator() {
+  static auto* const kAllocator = new HostAllocator;  // tensors in static variables outlive any other
+  return kAllocator;
+}
+
+}  // namespace
+
+void install_host_allocator() {
+  if (c10::GetCPUAllocator() != c10::GetDefaultCPUAllocator()) return;
+  const auto unlock = [] { cache().mutex().unlock(); };
+  [[maybe_unused]] static const int kOnce = pthread_atfork([] { cache().mutex().lock(); }, unlock, unlock);
+  c10::SetCPUAllocator(host_allocator());
+}
+
+void set_host_caching(HostCaching caching, int local_ranks) {
+  constexpr std::size_t kMiB = std::size_t{1} << 20;
+  const std::size_t most = std::min(1024 * kMiB, platform::host_memory().total / 16 / local_ranks);
+  cache().set_limits({.largest_block = caching == HostCaching::kAll ? most : kMiB, .spare = most});
+}
+
+std::optional<TensorBytes> host_tensor_bytes() {
+  if (c10::GetCPUAllocator() != host_allocator()) return std::nullopt;
+  return TensorBytes{now, peak};
+}
+
+void reset_host_tensor_peak() { peak = now.load(); }
+
+}  // namespace heddle

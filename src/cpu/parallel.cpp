@@ -1,0 +1,25 @@
+#include "cpu/parallel.h"
+
+#include <ATen/EmptyTensor.h>
+#include <ATen/Parallel.h>
+#include <ATen/TensorIterator.h>
+
+#include <algorithm>
+
+namespace heddle {
+
+void in_parallel(std::int64_t count, std::int64_t grain, c10::function_ref<void(std::int64_t, std::int64_t)> work) {
+  const std::int64_t most_parts = count / std::max<std::int64_t>(grain, 1);
+  const std::int64_t parts = most_parts < 2 ? 1 : std::min<std::int64_t>(most_parts, at::get_num_threads());
+  if (parts == 1) return work(0, count);
+  // A loop over a tensor of one byte for each part, whose addresses say which parts a thread has got.
+  const at::TensorBase bytes = at::detail::empty_cpu({parts}, at::kByte);
+  const auto* start = static_cast<const char*>(bytes.const_data_ptr());
+  const auto loop = [&](char** data, const std::int64_t* /*strides*/, std::int64_t length, std::int64_t /*lines*/) {
+    const std::int64_t part = data[0] - start;
+    work(count * part / parts, count * (part + length) / parts);
+  };
+  at::TensorIteratorConfig().add_const_input(bytes).build().for_each(loop, /*grain_size=*/1);
+}
+
+}  // namespace heddle

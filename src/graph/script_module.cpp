@@ -1,0 +1,108 @@
+#include <heddle/error.h>
+#include <heddle/module.h>
+#include <heddle/nn/script_module.h>
+#include <torch/csrc/jit/runtime/graph_executor.h>
+#include <torch/csrc/jit/serialization/import.h>
+
+#include <unordered_set>
+
+#include "base/exception_text.h"
+#include "base/text.h"
+
+namespace heddle {
+
+torch::OrderedDict<std::string, torch::Tensor> detail::parameters_of(const torch::nn::Module& model, bool recurse) {
+  std::unordered_set<const c10::TensorImpl*> of_scripts;
+  model.apply([&](const torch::nn::Module& part) {
+    if (dynamic_cast<const nn::ScriptModule*>(&part) == nullptr) return;
+    for (const torch::Tensor& parameter : part.parameters()) of_scripts.insert(parameter.unsafeGetTensorImpl());
+  });
+  if (of_scripts.empty()) return model.named_parameters(recurse);
+  torch::OrderedDict<std::string, torch::Tensor> listed;
+  std::unordered_set<const c10::TensorImpl*> seen;
+  for (const auto& parameter : model.named_parameters(recurse)) {
+    const c10::TensorImpl* identity = parameter->unsafeGetTensorImpl();
+    if (!of_scripts.contains(identity) || seen.insert(identity).second) listed.insert(parameter.key(), *parameter);
+  }
+  return listed;
+}
+
+}  // namespace heddle
+
+namespace heddle::nn {
+namespace {
+
+torch::jit::Module read_script(const std::filesystem::path& path) try {
+  return torch::jit::load(path.string(), at::Device(at::kCPU));
+} catch (...) {
+  throw CheckpointError(concat("[ScriptModule] Cannot read ", path.string(), ": ", text_of(std::current_exception()),
+                               "\nIt must come from torch.jit.save. For a file of weights, use fabric.load_weights."));
+}
+
+bool is_alias(const at::Tensor& a, const at::Tensor& b) {
+  return a.is_alias_of(b) && a.storage_offset() == b.storage_offset() && a.sizes() == b.sizes() &&
+         a.strides() == b.strides();
+}
+
+/// A script's submodule, whose mode can be set by itself.
+class Part final : public torch::nn::Module {
+ public:
+  explicit Part(const torch::jit::Module& script) : script_(script) {}
+
+  void train(bool on) override {
+    script_.train(on);
+    Module::train(on);
+  }
+
+ private:
+  torch::jit::Module script_;
+};
+
+}  // namespace
+
+ScriptModule::ScriptModule(const std::filesystem::path& path) : ScriptModule(read_script(path)) {}
+
+ScriptModule::ScriptModule(const torch::jit::Module& script) : torch::nn::Module("ScriptModule"), script_(script) {
+  if (!script_.hasattr("training")) {
+    throw UsageError("[ScriptModule] A frozen module has no parameters to train. Export it without torch.jit.freeze.");
+  }
+  mirror(script_, *this);
+  ScriptModule::train();  // as a new module is, though most are exported for evaluation
+}
+
+void ScriptModule::mirror(const torch::jit::Module& from, torch::nn::Module& to) {
+  for (const auto& parameter : from.named_parameters(/*recurse=*/false))
+    to.register_parameter(parameter.name, parameter.value, parameter.value.requires_grad());
+  for (const auto& buffer : from.named_buffers(/*recurse=*/false))
+    script_buffers_.push_back({from, buffer.name, to.register_buffer(buffer.name, buffer.value)});
+  for (const auto& child : from.named_children())
+    mirror(child.value, *to.register_module(child.name, std::make_shared<Part>(child.value)));
+}
+
+std::vector<torch::Tensor> ScriptModule::parameters(bool recurse) const { return named_parameters(recurse).values(); }
+
+torch::OrderedDict<std::string, torch::Tensor> ScriptModule::named_parameters(bool recurse) const {
+  return detail::parameters_of(*this, recurse);
+}
+
+void ScriptModule::train(bool on) {
+  script_.train(on);
+  torch::nn::Module::train(on);
+}
+
+c10::IValue ScriptModule::invoke(const std::string& method, std::vector<c10::IValue> inputs) {
+  // Operator by operator, as a C++ model runs. The optimiser's fused graphs would escape autocast and sharding.
+  const torch::jit::GraphOptimizerEnabledGuard unoptimised(false);
+  // A script that assigns to a buffer puts a new tensor in its place, whose data the buffer then takes. Autograd must
+  // keep the old data, so the script sees an alias.
+  for (Buffer& buffer : script_buffers_) buffer.owner.setattr(buffer.name, buffer.tensor.detach());
+  c10::IValue result = script_.get_method(method)(std::move(inputs));
+  for (Buffer& buffer : script_buffers_) {
+    const c10::IValue now = buffer.owner.attr(buffer.name);
+    if (now.isTensor() && !is_alias(now.toTensor(), buffer.tensor)) buffer.tensor.set_data(now.toTensor().detach());
+    buffer.owner.setattr(buffer.name, buffer.tensor);
+  }
+  return result;
+}
+
+}  // namespace heddle::nn

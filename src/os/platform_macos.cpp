@@ -1,0 +1,96 @@
+// Enough for one rank, which is what a Mac's one GPU needs.
+
+#include <crt_externs.h>
+#include <fcntl.h>
+#include <heddle/error.h>
+#include <mach-o/dyld.h>
+#include <mach/mach.h>
+#include <sys/sysctl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <csignal>
+#include <thread>
+
+#include "os/platform.h"
+
+namespace heddle::platform {
+namespace {
+
+template <class Number>
+Number system_value(const char* name) {
+  Number value = 0;
+  std::size_t size = sizeof(value);
+  return sysctlbyname(name, &value, &size, nullptr, 0) == 0 ? value : 0;
+}
+
+[[noreturn]] void throw_needs_linux() {
+  throw UsageError(
+      "[launch] On macOS, Heddle runs one rank. Several need Linux, for their shared memory and supervision.");
+}
+
+}  // namespace
+
+void require_several_ranks_can_run() { throw_needs_linux(); }
+
+int usable_cpus() { return std::max(1, static_cast<int>(std::thread::hardware_concurrency())); }
+
+HostMemory host_memory() {
+  mach_task_basic_info_data_t task = {};
+  mach_msg_type_number_t count = MACH_TASK_BASIC_INFO_COUNT;
+  task_info(mach_task_self(), MACH_TASK_BASIC_INFO, reinterpret_cast<task_info_t>(&task), &count);
+  return {task.resident_size, task.resident_size_max, system_value<std::size_t>("hw.memsize")};
+}
+
+std::vector<std::string> vector_features() {
+  std::vector<std::string> features;
+  for (const std::string name : {"AdvSIMD", "FEAT_FP16", "FEAT_BF16", "FEAT_I8MM", "FEAT_SME"}) {
+    if (system_value<int>(("hw.optional.arm." + name).c_str()) != 0) features.push_back(name);
+  }
+  return features;
+}
+
+void prefer_huge_pages(void* /*start*/, std::size_t /*bytes*/) {}
+
+void keep_freed_memory(int /*largest_block_bytes*/) {}
+
+std::string executable_path() {
+  std::uint32_t size = 0;
+  _NSGetExecutablePath(nullptr, &size);
+  std::vector<char> path(size + 1);
+  _NSGetExecutablePath(path.data(), &size);
+  return path.data();
+}
+
+std::vector<std::string> command_line() { return {*_NSGetArgv(), *_NSGetArgv() + *_NSGetArgc()}; }
+
+char** environment() { return *_NSGetEnviron(); }
+
+void start_writeback(int /*descriptor*/, std::uint64_t /*offset*/, std::uint64_t /*bytes*/) {}
+
+// Here fsync alone leaves the data in the drive's cache.
+bool flush_to_disk(int descriptor) { return fcntl(descriptor, F_FULLFSYNC) == 0 || fsync(descriptor) == 0; }
+
+void send_signal(pid_t process, int signal, int /*value*/) { kill(process, signal); }
+
+void signal_when_parent_ends(int /*signal*/) {}
+
+std::optional<SocketPeer> peer_of_local_socket(int /*descriptor*/) { return std::nullopt; }
+
+// Only jobs of several ranks get this far.
+int open_anonymous_file() { throw_needs_linux(); }
+std::string path_of_descriptor(int /*descriptor*/) { throw_needs_linux(); }
+void wait_on(const std::atomic<std::uint32_t>& /*word*/, std::uint32_t /*value*/,
+             std::chrono::milliseconds /*timeout*/) {
+  throw_needs_linux();
+}
+void wake_all(std::atomic<std::uint32_t>& /*word*/) { throw_needs_linux(); }
+ProcessState state_of_process(pid_t /*process*/) { throw_needs_linux(); }
+bool has_debugger() { throw_needs_linux(); }
+std::string host_identity() { throw_needs_linux(); }
+socklen_t local_socket_address(std::string_view /*name*/, sockaddr_un& /*address*/) { throw_needs_linux(); }
+void probe_when_idle(int /*descriptor*/) { throw_needs_linux(); }
+std::chrono::milliseconds unanswered_for(int /*descriptor*/) { throw_needs_linux(); }
+void at_exit_with_status(void (* /*handler*/)(int)) { throw_needs_linux(); }
+
+}  // namespace heddle::platform

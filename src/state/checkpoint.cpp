@@ -1,0 +1,121 @@
+#include <heddle/fabric.h>
+
+#include <algorithm>
+
+#include "checkpoint/all_ranks.h"
+#include "checkpoint/background.h"
+#include "checkpoint/folder.h"
+#include "checkpoint/verify.h"
+#include "checkpoint/writer.h"
+#include "state/job_state.h"
+#include "state/restore.h"
+#include "step/runtime.h"
+
+namespace heddle {
+namespace {
+
+using checkpoint::together;
+
+void describe_job(detail::Archive& archive, const detail::Runtime& job) {
+  archive.device = job.device;
+  archive.layout = concat(job.mesh.shard->size(), " shards and ", job.mesh.tensor->size(), " tensor-parallel parts");
+}
+
+void print_warnings(const detail::Archive& archive, const Group& world) {
+  if (world.rank() == 0) std::ranges::for_each(archive.warnings, notice);
+}
+
+/// The program's keys that some rank had its own value for.
+std::set<std::string> entries_that_differ(const checkpoint::Manifest& manifest) {
+  std::set<std::string> entries;
+  const auto note = [&](const auto& keyed) {
+    for (const auto& item : keyed) entries.insert(item.first.substr(0, item.first.find('/')));
+  };
+  for (const auto& own : manifest.by_rank) note(own.second.tensors), note(own.second.values);
+  entries.erase("");
+  return entries;
+}
+
+}  // namespace
+
+void Fabric::save(const std::filesystem::path& path, const State& state, SaveOptions options, CallSite site) {
+  if (options.keep_last.value_or(1) < 1) throw UsageError("[save] keep_last must be at least 1.");
+  detail::Runtime& job = *runtime_;
+  Group& world = *job.mesh.world;
+  world.agree(
+      {concat("save of {", join(state.names()), "} to ", path, options.background ? " in the background" : ""), site});
+  finish_saving();
+
+  job.loss_check.settle();
+
+  const Call call{"save", site};
+  std::filesystem::path target;
+  checkpoint::Snapshot snapshot;
+  describe_job(snapshot, job);
+  together(world, call, [&] {
+    job.journal.flush();
+    target = checkpoint::resolved(path);
+    state.transfer(snapshot, "");
+    transfer_job_state(snapshot, job, /*same_ranks=*/true);
+  });
+  print_warnings(snapshot, world);
+  checkpoint::Share share = snapshot.share_out(job.mesh, call);
+  if (!options.background) return checkpoint::write_checkpoint(world, target, share, options, site);
+
+  together(world, call, [&] { share.detach(); });
+  if (!job.background_world) job.background_world = world.duplicate();
+  checkpoint::save_in_background([group = job.background_world, target, share = std::move(share), options, site] {
+    checkpoint::write_checkpoint(*group, target, share, options, site);
+  });
+}
+
+void Fabric::finish_saving() { checkpoint::finish_background_save(); }
+
+Mismatches Fabric::load(const std::filesystem::path& path, const State& state, LoadOptions options, CallSite site) {
+  detail::Runtime& job = *runtime_;
+  Group& world = *job.mesh.world;
+  const std::vector<std::string> names = state.names();
+  world.agree({concat("load of {", join(names), "} from ", path), site});
+  finish_saving();
+
+  const Call call{"load", site};
+  const checkpoint::Manifest manifest = checkpoint::verified_manifest(world, path, call);
+  const bool same_ranks = manifest.world_size == world.size() && manifest.tensor_parallel == job.mesh.tensor->size();
+  checkpoint::Restore restore(checkpoint::source_of(path, manifest, same_ranks ? world.rank() : 0));
+  describe_job(restore, job);
+  const auto walk = [&] {
+    state.transfer(restore, "");
+    if (!options.partial) transfer_job_state(restore, job, same_ranks);
+  };
+  const auto is_wanted = [&](const std::string& key) {
+    return options.partial ? std::ranges::count(names, key.substr(0, key.find('/'))) > 0 : !key.starts_with('/');
+  };
+
+  Mismatches mismatches;
+  together(world, call, [&] {
+    walk();
+    mismatches = restore.mismatches(is_wanted);
+    if (!options.strict) return;
+    checkpoint::require_no_mismatches(mismatches, path,
+                                      "To load only the entries that the State names, pass {.partial = true}. To load "
+                                      "whatever fits, {.strict = false}.");
+  });
+  restore.mode = detail::Archive::Mode::kAssign;
+  together(world, {"load, which had begun to change the state", site}, walk);
+
+  for (const std::string& entry : entries_that_differ(manifest)) {
+    if (same_ranks || std::ranges::count(names, entry) == 0) continue;
+    restore.warnings.push_back(concat("\"", entry, "\" differed between the ", manifest.world_size,
+                                      " ranks that saved it. Every rank now has rank 0's."));
+  }
+  print_warnings(restore, world);
+  return mismatches;
+}
+
+std::optional<std::filesystem::path> Fabric::newest_checkpoint(const std::filesystem::path& folder, CallSite site) {
+  runtime_->mesh.world->agree({concat("newest_checkpoint in ", folder), site});
+  finish_saving();
+  return checkpoint::newest_intact(*runtime_->mesh.world, folder, site);
+}
+
+}  // namespace heddle

@@ -1,0 +1,59 @@
+#include <heddle/state.h>
+
+#include <algorithm>
+#include <unordered_map>
+
+#include "state/archive.h"
+#include "state/parameter_shard.h"
+
+namespace heddle::detail {
+namespace {
+
+struct Named {
+  at::Tensor tensor;
+  bool is_parameter;
+  /// Several for a tied weight.
+  std::vector<std::string> keys;
+};
+
+std::vector<Named> tensors_of(const torch::nn::Module& model, const std::string& prefix) {
+  std::vector<Named> tensors;
+  std::unordered_map<const c10::TensorImpl*, std::size_t> places;
+  for (const bool parameters : {true, false}) {
+    for (const auto& item : parameters ? model.named_parameters() : model.named_buffers()) {
+      const auto [place, is_new] = places.emplace(item->unsafeGetTensorImpl(), tensors.size());
+      if (is_new) tensors.push_back({*item, parameters, {}});
+      tensors[place->second].keys.push_back(prefix + item.key());
+    }
+  }
+  return tensors;
+}
+
+}  // namespace
+
+void transfer_model(Archive& archive, const std::string& key, const torch::nn::Module* model) {
+  if (model == nullptr)
+    throw UsageError(
+        concat("[checkpoint] The model ", key, key.empty() ? "" : " ", "is empty: its holder or pointer is null."));
+  archive.note_model(key);
+  for (const auto& [tensor, is_parameter, keys] : tensors_of(*model, key.empty() ? "" : key + '/')) {
+    // A file may have a tied weight under any one of its names.
+    const auto stored =
+        std::ranges::find_if(keys, [&](const auto& name) { return archive.find_tensor(name) != nullptr; });
+    const std::string& first = stored != keys.end() ? *stored : keys.front();
+    if (tensor.layout() != at::kStrided) {
+      archive.note_misfit(first, "it is sparse. Register its to_dense(), or keep it out of the model's buffers");
+      continue;
+    }
+    checkpoint::Holding holding = holding_of(tensor);
+    holding.sanity = is_parameter ? checkpoint::Sanity::kFinite : checkpoint::Sanity::kNoNan;
+    if (archive.tensor(first, holding) && is_assigning(archive) && !tensor.is_inference()) {
+      tensor.unsafeGetTensorImpl()->bump_version();
+    }
+    for (const std::string& name : keys) {
+      if (name != first) archive.alias(name, first);
+    }
+  }
+}
+
+}  // namespace heddle::detail

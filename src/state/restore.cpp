@@ -1,0 +1,137 @@
+#include "state/restore.h"
+
+#include <ATen/MemoryOverlap.h>
+
+#include <array>
+#include <limits>
+#include <utility>
+
+namespace heddle::checkpoint {
+namespace {
+
+const char* kind_of(const Scalar& value) {
+  static constexpr std::array kKinds = {"a bool", "an integer", "an integer", "a floating-point number", "a string"};
+  return kKinds.at(value.index());
+}
+
+/// False if that would change the value.
+bool convert(const Scalar& saved, Scalar& into) {
+  return std::visit(
+      []<class From, class To>(const From& from, To& to) {
+        constexpr bool kFromInteger = std::integral<From> && !std::same_as<From, bool>;
+        if constexpr (std::same_as<From, To>) {
+          to = from;
+          return true;
+        } else if constexpr (kFromInteger && std::same_as<To, double>) {
+          to = static_cast<double>(from);
+          return true;
+        } else if constexpr (kFromInteger && std::integral<To> && !std::same_as<To, bool>) {
+          to = static_cast<To>(from);
+          return std::in_range<To>(from);
+        }
+        return false;
+      },
+      saved, into);
+}
+
+std::string list(const char* heading, const std::vector<std::string>& keys) {
+  constexpr std::size_t kMostListed = 50;
+  if (keys.empty()) return {};
+  const std::span shown(keys.data(), std::min(keys.size(), kMostListed));
+  return concat("\n  ", heading, ": ", join(shown, "; "),
+                keys.size() > shown.size() ? concat("; and ", keys.size() - shown.size(), " more") : "");
+}
+
+}  // namespace
+
+bool Restore::ask(const std::string& key, bool found) {
+  asked_.insert(key);
+  if (found || mode != Mode::kCheck) return found;
+  if (has_value(key) || find_tensor(key) != nullptr) {
+    note_misfit(key, has_value(key) ? "it was not saved as a tensor" : "it was saved as a tensor");
+  } else {
+    misfits_.insert(key);
+    noted_.missing.push_back(key);
+  }
+  return false;
+}
+
+bool Restore::scalar(const std::string& key, Scalar& value, bool /*shared*/) {
+  if (!ask(key, has_value(key))) return false;
+  const Scalar& saved = source_.contents.values.at(key);
+  if (convert(saved, value)) return true;
+  const bool same_kind = std::string_view(kind_of(saved)) == kind_of(value);
+  note_misfit(key, same_kind ? "the saved number does not fit the variable"
+                             : concat(kind_of(saved), " in the file, ", kind_of(value), " here"));
+  return false;
+}
+
+bool Restore::tensor(const std::string& key, const Holding& holding) {
+  const StoredTensor* stored = find_tensor(key);
+  if (!ask(key, stored != nullptr)) return false;
+  const c10::ScalarType saved = scalar_type_of(*stored->dtype);
+  const bool converts = saved == holding.dtype || (c10::isFloatingType(saved) && c10::isFloatingType(holding.dtype)) ||
+                        (c10::isComplexType(saved) && c10::isComplexType(holding.dtype));
+  if (stored->shape != holding.shape || !converts) {
+    note_misfit(
+        key, concat(saved, text_of(stored->shape), " in the file, ", holding.dtype, text_of(holding.shape), " here"));
+    return false;
+  }
+  for (const Part& part : holding.parts) {
+    if (at::has_internal_overlap(part.values) == at::MemOverlap::Yes) {
+      note_misfit(key, "its elements share memory here, as after expand()");
+      return false;
+    }
+    if (mode == Mode::kAssign) {
+      source_.read(*stored, part);
+    } else {
+      source_.prepare(*stored, part);
+      origins_[part.values.const_data_ptr()].emplace(stored->parts.front().file, stored->parts.front().position);
+    }
+  }
+  return true;
+}
+
+void Restore::alias(const std::string& key, const std::string& /*first_key*/) { asked_.insert(key); }
+
+void Restore::note_misfit(const std::string& key, const std::string& difference) {
+  asked_.insert(key);
+  if (mode == Mode::kCheck && misfits_.insert(key).second) noted_.misshapen.push_back(concat(key, ": ", difference));
+}
+
+bool Restore::has_misfit_under(const std::string& key) const {
+  const auto next = misfits_.lower_bound(key + '/');
+  return misfits_.contains(key) || (next != misfits_.end() && next->starts_with(key + '/'));
+}
+
+const StoredTensor* Restore::find_tensor(const std::string& key) const {
+  const auto found = source_.contents.tensors.find(key);
+  return found != source_.contents.tensors.end() ? &found->second : nullptr;
+}
+
+bool Restore::is_contested(const at::Tensor& tensor) const {
+  const auto found = origins_.find(tensor.const_data_ptr());
+  return found != origins_.end() && found->second.size() > 1;
+}
+
+Mismatches Restore::mismatches(const std::function<bool(const std::string&)>& counts) const {
+  Mismatches all = noted_;
+  const auto note_extra = [&](const auto& entries) {
+    for (const auto& entry : entries) {
+      if (!asked_.contains(entry.first) && counts(entry.first)) all.extra.push_back(entry.first);
+    }
+  };
+  note_extra(source_.contents.values);
+  note_extra(source_.contents.tensors);
+  return all;
+}
+
+void require_no_mismatches(const Mismatches& mismatches, const fs::path& path, const std::string& remedy) {
+  if (mismatches.empty()) return;
+  throw CheckpointError(concat(path.string(), " does not fit the program, and nothing was loaded.",
+                               list("Missing from the file", mismatches.missing),
+                               list("Extra in the file", mismatches.extra), list("Misshapen", mismatches.misshapen),
+                               "\n", remedy));
+}
+
+}  // namespace heddle::checkpoint

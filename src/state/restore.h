@@ -1,0 +1,47 @@
+#pragma once
+
+#include <map>
+#include <set>
+#include <string>
+
+#include "checkpoint/source.h"
+#include "state/archive.h"
+
+namespace heddle::checkpoint {
+
+/// The two walks that load: `kCheck`, which it starts in, and `kAssign`.
+class Restore final : public detail::Archive {
+ public:
+  explicit Restore(Source source) : source_(std::move(source)) { mode = Mode::kCheck; }
+
+  bool scalar(const std::string& key, Scalar& value, bool shared) override;
+  bool tensor(const std::string& key, const Holding& holding) override;
+  void alias(const std::string& key, const std::string& first_key) override;
+  void note_misfit(const std::string& key, const std::string& difference) override;
+
+  [[nodiscard]] const StoredTensor* find_tensor(const std::string& key) const override;
+  [[nodiscard]] bool has_value(const std::string& key) const override { return source_.contents.values.contains(key); }
+  [[nodiscard]] std::size_t key_count() const override {
+    return source_.contents.tensors.size() + source_.contents.values.size();
+  }
+  [[nodiscard]] bool has_misfit_under(const std::string& key) const override;
+  [[nodiscard]] bool is_contested(const at::Tensor& tensor) const override;
+
+  /// After the check. A key that it did not ask for is extra if `counts` says so.
+  [[nodiscard]] Mismatches mismatches(const std::function<bool(const std::string&)>& counts) const;
+
+ private:
+  /// Notes that the walk asked for `key`, and what is wrong if the file does not have it as the kind asked for.
+  bool ask(const std::string& key, bool found);
+
+  Source source_;
+  std::set<std::string> asked_;
+  std::set<std::string> misfits_;
+  Mismatches noted_;
+  std::map<const void*, std::set<std::pair<std::size_t, std::uint64_t>>> origins_;  // of what goes to an address
+};
+
+/// Throws a `CheckpointError` that lists the keys, unless there are none.
+void require_no_mismatches(const Mismatches& mismatches, const fs::path& path, const std::string& remedy);
+
+}  // namespace heddle::checkpoint

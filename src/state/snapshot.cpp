@@ -1,0 +1,129 @@
+#include "state/snapshot.h"
+
+#include <algorithm>
+#include <iomanip>
+
+#include "base/hash.h"
+#include "checkpoint/all_ranks.h"
+#include "checkpoint/format/checksum.h"
+
+namespace heddle::checkpoint {
+namespace {
+
+using Digests = std::map<std::string, std::uint64_t>;
+
+constexpr std::uint64_t kShared = 0;  // the digest of a value on which the ranks agree anyway
+
+Digests share_digests(Group& world, const Call& call, const Digests& own) {
+  std::istringstream text(ask_rank_zero(world, call, [&] {
+    std::string lines;
+    for (const auto& [key, digest] : own) lines += concat(std::quoted(key), ' ', digest, '\n');
+    return lines;
+  }));
+  text.imbue(std::locale::classic());
+  Digests digests;
+  for (std::string key; text >> std::quoted(key);) text >> digests[key];
+  return digests;
+}
+
+/// Hands each tensor to the rank with the least to write so far. Every rank comes to the same result.
+class Dealer {
+ public:
+  explicit Dealer(const Mesh& mesh) : mesh_(mesh), bytes_(mesh.world->size()) {}
+
+  bool is_mine(const std::string& key, const Holding& holding) {
+    // A rank does not know of a sharded optimizer's state that it has no part of, so that is dealt by name.
+    const bool known_to_all = holding.kind == Holding::Kind::kParameter || !holding.sharded;
+    const auto writer = static_cast<int>(known_to_all ? std::ranges::min_element(bytes_) - bytes_.begin()
+                                                      : mix(fingerprint(key), 0) % bytes_.size());
+    if (known_to_all) bytes_[writer] += elements_of(holding.shape) * c10::elementSize(holding.dtype);
+    const int data_rank = writer / mesh_.tensor->size();
+    // Those who hold the other parts join the writer.
+    return (holding.divided || writer % mesh_.tensor->size() == mesh_.tensor->rank()) &&
+           (holding.sharded ? data_rank / mesh_.shard->size() == mesh_.replica->rank()
+                            : data_rank == mesh_.data->rank());
+  }
+
+ private:
+  const Mesh& mesh_;
+  std::vector<std::uint64_t> bytes_;
+};
+
+}  // namespace
+
+void Snapshot::claim(const std::string& key) {
+  if (!keys_.insert(key).second)
+    throw UsageError(concat("[save] Two things in the state are both named \"", key, "\"."));
+}
+
+bool Snapshot::scalar(const std::string& key, Scalar& value, bool shared) {
+  claim(key);
+  if (shared) shared_keys_.insert(key);
+  plain_.values[key] = value;
+  return true;
+}
+
+bool Snapshot::tensor(const std::string& key, const Holding& holding) {
+  claim(key);
+  if (dtype_of(holding.dtype) == nullptr) note_misfit(key, concat("a file cannot hold the dtype ", holding.dtype));
+  tensors_.emplace_back(key, holding);
+  return true;
+}
+
+void Snapshot::alias(const std::string& key, const std::string& first_key) {
+  claim(key);
+  plain_.aliases[key] = first_key;
+}
+
+void Snapshot::note_misfit(const std::string& key, const std::string& difference) {
+  throw CheckpointError(concat("\"", key, "\" cannot be saved: ", difference, "."));
+}
+
+Digests Snapshot::digests() const {
+  Digests digests;
+  for (const auto& [key, value] : plain_.values) {
+    const auto text = [](const auto& plain) { return concat(std::hexfloat, plain); };
+    digests[key] = shared_keys_.contains(key) ? kShared : mix(checksum_of(std::visit(text, value)), value.index());
+  }
+  for (const auto& [key, first_key] : plain_.aliases) digests[key] = ~checksum_of(first_key);
+  for (const auto& [key, holding] : tensors_) {
+    if (holding.kind != Holding::Kind::kOwn) continue;
+    std::uint64_t& digest = digests[key] = checksum_of(concat(holding.dtype, text_of(holding.shape)));
+    for (const Part& part : holding.parts) digest = mix(digest, checksum_of(bytes_of(packed(part.values))));
+  }
+  return digests;
+}
+
+Share Snapshot::share_out(const Mesh& mesh, const Call& call) const {
+  const int rank = mesh.world->rank();
+  Digests own;
+  if (mesh.world->size() > 1) together(*mesh.world, call, [&] { own = digests(); });
+  const Digests first = share_digests(*mesh.world, call, own);
+  const auto differs = [&](const std::string& key) {
+    return rank > 0 && (!first.contains(key) || first.at(key) != own.at(key));
+  };
+
+  Share share{rank, {.world_size = mesh.world->size(), .tensor_parallel = mesh.tensor->size(), .models = models_}, {}};
+  Manifest& manifest = share.manifest;
+  for (const auto& [key, value] : plain_.values) {
+    if (rank > 0 && !differs(key)) continue;
+    (rank == 0 || shared_keys_.contains(key) ? manifest.common : manifest.by_rank[rank]).values[key] = value;
+  }
+  for (const auto& [key, first_key] : plain_.aliases) {
+    if (rank == 0 || differs(key)) (rank == 0 ? manifest.common : manifest.by_rank[rank]).aliases[key] = first_key;
+  }
+  for (const auto& entry : first) {
+    if (entry.second != kShared && !own.contains(entry.first)) manifest.by_rank[rank].absent.insert(entry.first);
+  }
+
+  Dealer dealer(mesh);
+  for (const auto& [key, holding] : tensors_) {
+    const bool is_own = holding.kind == Holding::Kind::kOwn;
+    if (is_own ? rank > 0 && !differs(key) : !dealer.is_mine(key, holding)) continue;
+    const bool on_accelerator = is_own && !holding.parts.empty() && !holding.parts[0].values.is_cpu();
+    share.tensors.push_back({key, holding, is_own && rank > 0, on_accelerator});
+  }
+  return share;
+}
+
+}  // namespace heddle::checkpoint

@@ -1,0 +1,137 @@
+#include <c10/core/InferenceMode.h>
+#include <heddle/fabric.h>
+
+#include <algorithm>
+
+#include "checkpoint/all_ranks.h"
+#include "checkpoint/folder.h"
+#include "checkpoint/verify.h"
+#include "checkpoint/weights_reader.h"
+#include "checkpoint/weights_writer.h"
+#include "state/restore.h"
+#include "state/snapshot.h"
+#include "step/runtime.h"
+
+namespace heddle {
+namespace {
+
+using checkpoint::Holding;
+using checkpoint::together;
+
+/// A tied weight comes under each of its names, as in Python's state dicts.
+std::map<std::string, Holding> holdings_of(const torch::nn::Module* model) {
+  checkpoint::Snapshot snapshot;
+  detail::transfer_model(snapshot, "", model);
+  std::map<std::string, Holding> holdings(snapshot.tensors().begin(), snapshot.tensors().end());
+  for (const auto& [name, first_name] : snapshot.aliases()) holdings.emplace(name, holdings.at(first_name));
+  return holdings;
+}
+
+void require_same_tensors(const std::map<std::string, Holding>& from, const std::map<std::string, Holding>& to) {
+  std::vector<std::string> problems;
+  for (const auto& [name, holding] : from) {
+    const auto target = to.find(name);
+    if (target == to.end()) {
+      problems.push_back(concat("only the source has ", name));
+    } else if (target->second.shape != holding.shape) {
+      problems.push_back(
+          concat(name, " is ", checkpoint::text_of(holding.shape), " and ", checkpoint::text_of(target->second.shape)));
+    }
+  }
+  for (const auto& entry : to) {
+    if (!from.contains(entry.first)) problems.push_back(concat("only the target has ", entry.first));
+  }
+  if (!problems.empty()) throw UsageError(concat("[copy_weights] The models differ: ", join(problems, "; "), "."));
+}
+
+}  // namespace
+
+void Fabric::save_weights_of(const std::filesystem::path& path, const torch::nn::Module* model, CallSite site) {
+  const Mesh& mesh = runtime_->mesh;
+  const Call call{"save_weights", site};
+  const auto holdings = holdings_of(model);
+  mesh.world->agree({concat("save_weights of ", holdings.size(), " tensors to ", path), site});
+  runtime_->loss_check.settle();
+  std::vector<checkpoint::TensorHeading> headings;
+  headings.reserve(holdings.size());
+  for (const auto& [name, holding] : holdings)
+    headings.push_back({name, checkpoint::dtype_of(holding.dtype), holding.shape});
+  checkpoint::sort_for_writing(headings);
+
+  std::size_t gathered = 0;
+  const auto gather_next = [&](std::size_t /*index*/) {
+    return gather_whole(mesh, holdings.at(headings[gathered++].name), call);
+  };
+  std::exception_ptr failure;
+  try {
+    const auto sane_values = [&, replaces = is_global_zero() && std::filesystem::exists(path)](std::size_t index) {
+      at::Tensor values = checkpoint::packed(gather_next(index));
+      const std::string& name = headings[index].name;
+      if (replaces && !is_sane(checkpoint::bytes_of(values), values.scalar_type(), holdings.at(name).sanity)) {
+        throw CheckpointError(
+            concat("\"", name, "\" holds an infinity or a NaN, so ", path.string(), " was not replaced."));
+      }
+      return values;
+    };
+    if (is_global_zero()) checkpoint::write_weights(checkpoint::resolved(path), headings, sane_values);
+  } catch (const CommunicationError&) {
+    throw;
+  } catch (...) {
+    failure = std::current_exception();
+  }
+  while (gathered < headings.size()) gather_next(gathered);  // the other ranks, and a rank 0 that failed
+  together(*mesh.world, call, [&] {
+    if (failure) std::rethrow_exception(failure);
+  });
+}
+
+Mismatches Fabric::load_weights_of(const std::filesystem::path& path, const torch::nn::Module* model,
+                                   const WeightsOptions& options, CallSite site) {
+  Group& world = *runtime_->mesh.world;
+  const Call call{"load_weights", site};
+  world.agree(call);
+  finish_saving();
+  std::optional<checkpoint::Manifest> manifest;
+  if (!checkpoint::ask_rank_zero(world, call, [&] { return checkpoint::is_checkpoint(path) ? "yes" : ""; }).empty()) {
+    manifest = checkpoint::verified_manifest(world, path, call);
+  }
+
+  std::optional<checkpoint::Restore> restore;
+  Mismatches mismatches;
+  together(world, call, [&] {
+    checkpoint::Source source =
+        manifest ? open_weights_in(path, *manifest, options.entry) : checkpoint::open_weights_file(path, options.entry);
+    checkpoint::rename_and_transpose(source.contents.tensors, options);
+    detail::transfer_model(restore.emplace(std::move(source)), "", model);
+    mismatches = restore->mismatches([](const std::string&) { return true; });
+    if (!options.strict) return;
+    checkpoint::require_no_mismatches(mismatches, path,
+                                      "To match the names, pass .rename. To load whatever fits, {.strict = false}.");
+  });
+  restore->mode = detail::Archive::Mode::kAssign;
+  together(world, {"load_weights, which had begun to change the model", site},
+           [&] { detail::transfer_model(*restore, "", model); });
+  return mismatches;
+}
+
+void Fabric::copy_weights_of(const torch::nn::Module* from, const torch::nn::Module* to, CallSite site) {
+  const auto sources = holdings_of(from);
+  const auto targets = holdings_of(to);
+  require_same_tensors(sources, targets);
+  const Call call{"copy_weights", site};
+  // No rank changes its shards while another may still gather them.
+  if (std::ranges::any_of(targets, [](const auto& entry) { return entry.second.sharded; }))
+    runtime_->mesh.shard->agree(call);
+  for (const auto& [name, holding] : sources) {
+    const at::Tensor whole = gather_whole(runtime_->mesh, holding, call);
+    for (const checkpoint::Part& part : targets.at(name).parts) {
+      const c10::InferenceMode writable(part.values.is_inference());
+      part.values.copy_(checkpoint::box_in(whole, part));
+    }
+  }
+  for (const at::Tensor& parameter : to->parameters()) {
+    if (!parameter.is_inference()) parameter.unsafeGetTensorImpl()->bump_version();
+  }
+}
+
+}  // namespace heddle

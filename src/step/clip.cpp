@@ -1,0 +1,114 @@
+#include "step/clip.h"
+
+#include <ATen/ATen.h>
+#include <heddle/error.h>
+
+#include <algorithm>
+#include <cmath>
+
+namespace heddle {
+namespace {
+
+void validate(const ClipOptions& options) {
+  if (options.max_norm.has_value() == options.max_value.has_value()) {
+    throw UsageError("[clip_gradients] Give exactly one limit: {.max_norm = 1.0} or {.max_value = 0.5}.");
+  }
+  if (!(options.max_norm.value_or(1) > 0 && options.max_value.value_or(1) > 0 && options.norm_type > 0)) {
+    throw UsageError("[clip_gradients] max_norm, max_value and norm_type must be greater than 0.");
+  }
+}
+
+at::Tensor norm_of(const std::vector<at::Tensor>& values, double order, c10::Device device) {
+  if (values.empty()) return at::zeros({}, at::TensorOptions(at::kFloat).device(device));
+  std::vector<at::Tensor> norms;
+  if (std::ranges::all_of(values, [](const at::Tensor& value) { return value.scalar_type() == at::kFloat; })) {
+    norms = at::_foreach_norm(values, order);
+  } else {
+    for (const at::Tensor& value : values) {  // at least fp32, as a norm easily exceeds fp16's range
+      const c10::ScalarType dtype = c10::promoteTypes(value.scalar_type(), at::kFloat);
+      norms.push_back(at::linalg_vector_norm(value, order, std::nullopt, false, dtype));
+    }
+  }
+  return at::linalg_vector_norm(at::stack(norms), order);
+}
+
+/// Combines the norms of what each rank holds. Tensor-parallel ranks all hold the undivided parameters.
+at::Tensor global_norm(const OptimizedSet& parameters, const at::Tensor& undivided, const at::Tensor& divided,
+                       double order, CallSite site) {
+  const Mesh& mesh = parameters.models().mesh();
+  const bool is_max = std::isinf(order);
+  const c10::Device device = parameters.gradient_device();
+  const auto to_power = [&](const at::Tensor& norm) {
+    return norm.to(device, device.is_mps() ? at::kFloat : at::kDouble).pow(is_max ? 1 : order);
+  };
+  const at::Tensor parts = at::stack({to_power(undivided), to_power(divided)});
+  const auto combine = [&](Group& group, const at::Tensor& values) {
+    group.agree({"clip_gradients", site});
+    group.all_reduce(values, is_max ? Reduce::kMax : Reduce::kSum);
+  };
+  if (parameters.models().sharding().shards_gradients()) combine(*mesh.shard, parts);
+  combine(*mesh.tensor, parts[1]);
+  const bool is_double =
+      std::ranges::any_of(parameters.parameters(), [](const auto& p) { return p->tensor.dtype() == at::kDouble; });
+  return (is_max ? parts.max() : parts.sum().pow(1 / order))
+      .to(is_double ? at::kDouble : at::kFloat)
+      .to(parameters.device());
+}
+
+}  // namespace
+
+at::Tensor clip(const OptimizedSet& parameters, const ClipOptions& options, CallSite site) {
+  validate(options);
+  parameters.require_synced("clip_gradients");
+  const at::NoGradGuard no_grad;
+  std::vector<at::Tensor> values;
+  std::vector<at::Tensor> divided;
+  for (const auto& parameter : parameters.parameters()) {
+    const at::Tensor gradient = parameters.local_gradient(*parameter);
+    if (!gradient.defined()) continue;
+    if (gradient.is_sparse()) gradient.copy_(gradient.coalesce());
+    at::Tensor dense = gradient.is_sparse() ? gradient._values() : gradient;
+    if (dense.numel() > 0) (parameter->divided ? divided : values).push_back(std::move(dense));
+  }
+  at::Tensor norm = norm_of(values, options.norm_type, parameters.gradient_device());
+  if (parameters.models().sharding().shards_gradients() || parameters.models().mesh().tensor->size() > 1) {
+    norm = global_norm(parameters, norm, norm_of(divided, options.norm_type, parameters.gradient_device()),
+                       options.norm_type, site);
+    values.insert(values.end(), divided.begin(), divided.end());
+  }
+  if (values.empty()) return norm;
+  if (options.max_norm) {
+    at::_foreach_mul_(values, (*options.max_norm / (norm + 1e-6)).clamp_max(1.0).to(values[0].device()));
+  } else if (options.max_value) {
+    at::_foreach_clamp_min_(values, -*options.max_value);
+    at::_foreach_clamp_max_(values, *options.max_value);
+  }
+  return norm;
+}
+
+void require_undivided_gradients_agree(const OptimizedSet& parameters) {
+  const Mesh& mesh = parameters.models().mesh();
+  if (mesh.tensor->size() == 1) return;
+  std::vector<at::Tensor> values;
+  for (const auto& parameter : parameters.parameters()) {
+    const at::Tensor gradient = parameter->divided ? at::Tensor() : parameters.local_gradient(*parameter);
+    if (gradient.defined() && gradient.numel() > 0) values.push_back(gradient.to_dense());
+  }
+  const at::Tensor square = norm_of(values, 2, at::kCPU).cpu().to(at::kDouble).square();
+  if (parameters.models().sharding().shards_gradients()) {
+    mesh.shard->agree({"optimizer.step"});
+    mesh.shard->all_reduce(square, Reduce::kSum);
+  }
+  const at::Tensor squares = at::empty({mesh.tensor->size()}, at::kDouble);
+  mesh.tensor->agree({"optimizer.step"});
+  mesh.tensor->all_gather(squares, square);
+  if (squares.max().item<double>() > 1.001 * squares.min().item<double>()) {  // some kernels' sums vary in order
+    throw UsageError(
+        "[step] Tensor-parallel ranks have different gradients for parameters that are not divided, so their copies "
+        "would drift apart. Put no other layer with parameters between a column- and a row-parallel one, give a "
+        "group's "
+        "ranks the same batch, and seed with fabric.seed.");
+  }
+}
+
+}  // namespace heddle

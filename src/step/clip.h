@@ -1,0 +1,15 @@
+#pragma once
+
+#include <heddle/optimizer.h>
+
+#include "step/optimized_set.h"
+
+namespace heddle {
+
+/// Clips the gradients in place, and returns their norm before that, over all shards and tensor-parallel ranks.
+at::Tensor clip(const OptimizedSet& parameters, const ClipOptions& options, CallSite site);
+
+/// Throws if tensor-parallel ranks have different gradients for the parameters that they all hold whole.
+void require_undivided_gradients_agree(const OptimizedSet& parameters);
+
+}  // namespace heddle

@@ -1,0 +1,73 @@
+#include "step/optimized_set.h"
+
+#include <heddle/error.h>
+
+#include <algorithm>
+#include <unordered_set>
+
+#include "base/describe.h"
+#include "base/text.h"
+#include "precision/loss_scaler.h"
+
+namespace heddle {
+
+bool OptimizedSet::refresh(const torch::optim::Optimizer& optimizer) {
+  const auto& groups = optimizer.param_groups();
+  if (groups.size() == 1) return refresh(groups[0].params());
+  std::vector<at::Tensor> tensors;
+  for (const auto& group : groups) tensors.insert(tensors.end(), group.params().begin(), group.params().end());
+  return refresh(tensors);
+}
+
+bool OptimizedSet::refresh(std::span<const at::Tensor> tensors) {
+  if (std::ranges::equal(tensors, listed_, {}, &at::Tensor::unsafeGetTensorImpl)) return false;
+  std::vector<const c10::TensorImpl*> listed;
+  std::vector<std::shared_ptr<Parameter>> parameters;
+  std::unordered_set<const Parameter*> seen;
+  for (const at::Tensor& tensor : tensors) {
+    auto parameter = models_.find(tensor);
+    if (!parameter) {
+      throw UsageError(concat("[setup] Optimizer parameter ", listed.size(), " (", describe(tensor), ") belongs to no ",
+                              "model passed to setup(). Set up the model first, then its optimizer. A lone learnable ",
+                              "tensor needs a module that registers it."));
+    }
+    if (seen.insert(parameter.get()).second) parameters.push_back(std::move(parameter));
+    listed.push_back(tensor.unsafeGetTensorImpl());
+  }
+  parameters_ = std::move(parameters);
+  listed_ = std::move(listed);
+  return true;
+}
+
+void OptimizedSet::require_synced(const char* caller) const {
+  for (const auto& parameter : parameters_) {
+    if (parameter->unsynced && parameter->tensor.grad().defined()) {
+      throw UsageError(concat("[", caller, "] The gradient of \"", parameter->name, "\" was accumulated with ",
+                              "{.sync = false} and never synced, so ranks would drift apart. Sync the last backward ",
+                              "pass before each step."));
+    }
+  }
+}
+
+at::Tensor OptimizedSet::local_gradient(const Parameter& parameter) const {
+  const at::Tensor& gradient = parameter.tensor.grad();
+  return gradient.defined() && models_.sharding().shards_gradients() ? parameter.bucket->gradients->own_part(parameter)
+                                                                     : gradient;
+}
+
+void OptimizedSet::note_overflow() {
+  std::vector<at::Tensor> gradients;
+  for (const auto& parameter : parameters_) {
+    at::Tensor gradient = local_gradient(*parameter);
+    if (gradient.defined() && gradient.numel() > 0) gradients.push_back(std::move(gradient));
+  }
+  const at::Tensor found =
+      find_non_finite(gradients, gradients.empty() ? device_ : gradients[0].device()).to(gradient_device());
+  const Mesh& mesh = models_.mesh();
+  Group& holders = models_.sharding().shards_gradients() ? *mesh.world : *mesh.tensor;
+  holders.agree({"a check of the gradients for overflow"});
+  holders.all_reduce(found, Reduce::kMax);
+  overflow_ = found != 0;
+}
+
+}  // namespace heddle

@@ -1,0 +1,133 @@
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/MemoryOverlap.h>
+#include <c10/util/ScopeExit.h>
+#include <heddle/fabric.h>
+
+#include "base/text.h"
+#include "comm/value_collectives.h"
+#include "cpu/allocator.h"
+#include "device/memory.h"
+#include "os/platform.h"
+#include "parallel/grouping.h"
+#include "parallel/model_check.h"
+#include "parallel/sharding/spill.h"
+#include "parallel/tensor/divide.h"
+#include "precision/convert.h"
+#include "step/runtime.h"
+
+namespace heddle {
+namespace {
+
+using ModelPointer = std::shared_ptr<torch::nn::Module>;
+
+constexpr std::size_t kDefaultBucketBytes = std::size_t{8} << 20;
+
+std::size_t bucket_bytes_for(const detail::Runtime& job, const ModuleOptions& options) {
+  if (options.bucket_bytes) return *options.bucket_bytes;
+  if (!job.plan.bucket_elements) return kDefaultBucketBytes;
+  return *job.plan.bucket_elements * c10::elementSize(job.policy.weights.value_or(at::kFloat));
+}
+
+/// Reusing freed blocks saves page faults, but blocks of a weight's size then fragment the heap, by up to twice what a
+/// sharded model needs. So a sharded model gets that speed only once it is known to be small.
+void tune_heap(detail::Runtime& job, bool size_is_known) {
+  if (!job.tunes_heap) return;
+  constexpr std::size_t kSmallModelBytes = std::size_t{64} << 20;
+  std::size_t bytes = 0;
+  for (const at::Tensor& parameter : job.models.parameters()) bytes += parameter.nbytes();
+  const bool can_afford = !job.plan.sharding.shards_optimizer() || (size_is_known && bytes <= kSmallModelBytes);
+  platform::keep_freed_memory(can_afford ? 32 << 20 : 1 << 20);
+  set_host_caching(can_afford ? HostCaching::kAll : HostCaching::kSmallBlocks, job.placement.local_size);
+}
+
+/// Every rank draws rank 0's random numbers, and other data ranks then go on with their own.
+ModelPointer build_alike(const Mesh& mesh, Spill& spill, const std::function<ModelPointer()>& build, CallSite site) {
+  Group& world = *mesh.world;
+  world.agree({"setup of a model to build", site});
+  at::Generator generator = at::detail::getDefaultCPUGenerator();
+  const at::Tensor own_state = generator.get_state();
+  const at::Tensor shared_state = own_state.clone();
+  world.broadcast(shared_state, 0);
+  generator.set_state(shared_state);
+  const auto resume = c10::make_scope_exit([&] {
+    if (mesh.data->rank() != 0) generator.set_state(own_state);
+  });
+  ModelPointer model;
+  spill.run([&] { model = build(); });
+  return model;
+}
+
+/// Each tensor once, without those that an earlier model shares.
+std::vector<Parameter> new_parameters(const torch::nn::Module& model) {
+  std::vector<Parameter> parameters;
+  TensorSet seen;
+  for (const auto& item : model.named_parameters()) {
+    if (Parameter::of(*item) == nullptr && seen.insert(item->unsafeGetTensorImpl()).second) {
+      parameters.push_back({.tensor = *item, .name = item.key()});
+    }
+  }
+  return parameters;
+}
+
+void share_initial_values(Group& world, Spill& spill, std::vector<at::Tensor> values,
+                          std::span<const Parameter> parameters) {
+  for (const Parameter& parameter : parameters) values.push_back(parameter.tensor);
+  for (const at::Tensor& tensor : values) {
+    spill.use(tensor);
+    if (world.size() == 1) continue;
+    // Through the host, because ranks may have built their models on different devices.
+    const at::Tensor on_host = tensor.is_cpu() ? tensor : tensor.detach().cpu();
+    copy_from_rank_zero(world, std::span(&on_host, 1));
+    if (!tensor.is_cpu() && at::has_internal_overlap(tensor) != at::MemOverlap::Yes)
+      tensor.variable_data().copy_(on_host);
+  }
+}
+
+}  // namespace
+
+void Fabric::setup_model(const std::function<ModelPointer()>& get_model, bool builds, const ModuleOptions& options,
+                         CallSite site) try {
+  detail::Runtime& job = *runtime_;
+  const bool shards_parameters = job.plan.sharding.shards_parameters();
+  const std::size_t bucket_bytes = bucket_bytes_for(job, options);
+  tune_heap(job, /*size_is_known=*/false);
+  Group alone;
+  Spill spill(builds && shards_parameters ? *job.mesh.shard : alone, bucket_bytes);
+
+  const ModelPointer model = builds ? build_alike(job.mesh, spill, get_model, site) : get_model();
+  if (!model) throw UsageError("[setup] The model is empty: its holder or pointer is null.");
+  require_new_model(job.models, *model);
+  const Call call{concat("setup of a model, with buckets of ", bucket_bytes, " bytes",
+                         options.sync_buffers ? "" : " and local buffers"),
+                  site};
+  require_same_model(*job.mesh.world, *model, call);
+  std::vector<Parameter> parameters = new_parameters(*model);
+  share_initial_values(*job.mesh.world, spill, model->buffers(), parameters);
+
+  spill.run([&] {
+    const Divisions divisions = divide_layers(*model, job.mesh.tensor);
+    for (Parameter& parameter : parameters) {
+      const auto division = divisions.find(parameter.tensor.unsafeGetTensorImpl());
+      if (division != divisions.end()) parameter.divided = division->second;
+    }
+    // Of sharded parameters, only the shards go to the device.
+    convert_model(*model, job.device, job.policy.weights, /*moves_parameters=*/!shards_parameters);
+  });
+  // Vectors are small, and are used in fp32 under autocast, which should not cost a gather of the matrices in fp32.
+  const Grouping grouping{.bucket_bytes = bucket_bytes,
+                          .is_unit = options.units,
+                          .pools_vectors = shards_parameters,
+                          .pools_vectors_of_units = shards_parameters && job.policy.autocast};
+  job.models.add({.module = model,
+                  .buckets = group_into_buckets(std::move(parameters), *model, grouping),
+                  .bucket_bytes = bucket_bytes,
+                  .syncs_buffers = options.sync_buffers && !model->buffers().empty(),
+                  .before_reading = [&](const at::Tensor& tensor) { spill.use(tensor); }});
+  spill.restore_all();
+  tune_heap(job, /*size_is_known=*/true);
+} catch (c10::Error& error) {
+  explain_if_out_of_memory(error, device());
+  throw;
+}
+
+}  // namespace heddle

@@ -1,0 +1,204 @@
+#include <heddle/optimizer.h>
+
+#include <algorithm>
+
+#include "base/text.h"
+#include "comm/value_collectives.h"
+#include "device/memory.h"
+#include "device/timeline.h"
+#include "optim/declared_optimizer.h"
+#include "optim/fused.h"
+#include "optim/step_counts.h"
+#include "optim/stock_optimizers.h"
+#include "step/clip.h"
+#include "step/runtime.h"
+#include "step/sharded_step.h"
+
+namespace heddle::detail {
+
+struct Stepper::State {
+  std::shared_ptr<Runtime> runtime;
+  std::shared_ptr<OptimizedSet> parameters;
+  FusedStep fused_step;
+  bool elementwise;
+  LossCheck::Seen spoiled_steps;
+  bool skipped = false;
+  at::Tensor skipped_on_device = {};  // a bool scalar, if only the device knows
+  std::int64_t steps_attempted = 0;
+  int steps_taken = 0;
+  std::optional<std::int64_t> passes_at_last_step = {};  // empty once the count has been found wrong
+
+  /// Takes in the optimizer's parameters, if they have changed.
+  void refresh(torch::optim::Optimizer& optimizer) const {
+    if (!parameters->refresh(optimizer)) return;
+    const auto any = [&](const auto& test) { return std::ranges::any_of(parameters->parameters(), test); };
+    if (!elementwise &&
+        (runtime->plan.sharding.shards_optimizer() || any([](const auto& p) { return p->divided.has_value(); }))) {
+      refuse_to_shard(optimizer);
+    }
+    if (fused_step == nullptr && any([](const auto& p) { return p->tensor.scalar_type() == at::kHalf; })) {
+      require_epsilon_fits_fp16(optimizer);
+    }
+    adopt_existing_state(optimizer, runtime->models);
+    if (runtime->scaler) parameters->note_overflow();
+  }
+
+  /// Runs the closure and averages its loss, so that every rank's line search takes the same turns.
+  at::Tensor evaluate(const Closure& closure) const {
+    const at::AutoGradMode with_gradients(true);
+    at::Tensor loss = closure();
+    if (!loss.defined() || runtime->mesh.world->size() == 1) return loss;
+    Leaves leaves{{loss}, {}};
+    all_reduce(*runtime->mesh.world, leaves, Reduce::kMean, {});
+    return std::get<at::Tensor>(leaves.values[0]);
+  }
+
+  /// Readies the gradients for an update. False if they overflowed, or come from a loss that was not finite. Unless it
+  /// `must_know`, it may leave that to the device, in `skipped_on_device`.
+  bool prepare_gradients(torch::optim::Optimizer& optimizer, bool must_know) {
+    refresh(optimizer);
+    parameters->require_synced("step");
+    parameters->awaits_step = false;
+    auto [spoiled, skips] = runtime->loss_check.catch_up(spoiled_steps);
+    if (runtime->scaler) runtime->scaler->note_step(skips = parameters->overflowed());
+    if (skips.defined() && (must_know || !has_streams(skips.device()))) spoiled = std::exchange(skips, {}).item<bool>();
+    skipped_on_device = skips;
+    if (spoiled) return false;
+    // It waits for the device, and what it finds is wrong from the start.
+    constexpr int kCheckedSteps = 2;
+    if (runtime->device.is_cpu() || steps_taken < kCheckedSteps) require_undivided_gradients_agree(*parameters);
+    steps_taken = std::min(steps_taken + 1, kCheckedSteps);
+    if (runtime->plan.max_gradient_norm) clip(*parameters, {.max_norm = runtime->plan.max_gradient_norm}, {});
+    return true;
+  }
+
+  /// Only fused kernels can skip by themselves. For the others, a job that is about to stop needs no more than finite
+  /// weights.
+  [[nodiscard]] bool device_can_decide() const {
+    if (runtime->models.optimizer_device() != runtime->device) return false;
+    return fused_step != nullptr || (!runtime->scaler && runtime->loss_check.stops());
+  }
+
+  /// Whether the optimizer's own step should run, now that no fused kernel has.
+  bool prepare_own_step(torch::optim::Optimizer& optimizer) const {
+    if (!skipped_on_device.defined()) return true;
+    if (fused_step != nullptr) {
+      settle_step_counts(optimizer);
+      return !skipped_on_device.item<bool>();
+    }
+    const at::NoGradGuard no_grad;
+    for (const auto& group : optimizer.param_groups()) {
+      for (const at::Tensor& parameter : group.params()) {
+        const at::Tensor& gradient = parameter.grad();
+        if (gradient.defined())
+          (gradient.is_sparse() ? gradient._values() : gradient).masked_fill_(skipped_on_device, 0);
+      }
+    }
+    return true;
+  }
+
+  /// Only a warning: a step may need several passes for each batch, and an epoch may end early.
+  void check_accumulation() {
+    const auto declared = runtime->plan.for_the_loop.accumulation_steps;
+    if (!declared || !passes_at_last_step) return;
+    const std::int64_t passes =
+        runtime->backward_passes - std::exchange(*passes_at_last_step, runtime->backward_passes);
+    if (passes == *declared) return;
+    passes_at_last_step.reset();
+    if (runtime->placement.rank == 0) {
+      notice(concat("gradient_accumulation_steps is ", *declared, ", but a step followed ", passes,
+                    " backward passes. Accumulation is the loop's job: see fabric.deepspeed().accumulation_steps."));
+    }
+  }
+};
+
+Stepper::Stepper(const std::shared_ptr<Runtime>& runtime, torch::optim::Optimizer& optimizer,
+                 const std::type_info& type, OptimizerOptions options) {
+  const bool elementwise = is_stock_elementwise(type) || (options.elementwise && !is_lbfgs(optimizer));
+  state_ = std::make_unique<State>(State{.runtime = runtime,
+                                         .parameters = std::make_shared<OptimizedSet>(runtime->models, runtime->device),
+                                         .fused_step = fused_step_for(type, runtime->models.optimizer_device()),
+                                         .elementwise = elementwise,
+                                         .spoiled_steps = runtime->loss_check.now(),
+                                         .passes_at_last_step = runtime->backward_passes});
+  if (const auto& declared = runtime->plan.for_the_loop.optimizer) check_against_declared(optimizer, *declared);
+  state_->refresh(optimizer);
+  runtime->optimizers.push_back(state_->parameters);
+}
+
+Stepper::Stepper(Stepper&&) noexcept = default;
+Stepper& Stepper::operator=(Stepper&&) noexcept = default;
+Stepper::~Stepper() = default;
+
+torch::Tensor Stepper::step(torch::optim::Optimizer& optimizer, const Closure& closure,
+                            const std::function<torch::Tensor(Closure)>& own_step) try {
+  const TimedPhase timed(Phase::kOptimizer);
+  State& state = *state_;
+  ++state.steps_attempted;
+  state.skipped = false;
+  if (closure && !state.elementwise) {
+    // Such an optimizer may have moved the weights already, so an overflow cannot skip its step. It tries again.
+    state.spoiled_steps = state.runtime->loss_check.now();  // the closure computes new gradients
+    const c10::impl::LocalDispatchKeySet callers_keys = c10::impl::tls_local_dispatch_key_set();
+    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+    return own_step([&] {
+      const c10::impl::ForceDispatchKeyGuard as_in_caller(callers_keys);
+      at::Tensor loss = state.evaluate(closure);
+      while (!state.prepare_gradients(optimizer, /*must_know=*/true)) {
+        state.runtime->loss_check.settle();
+        if (!state.runtime->scaler) {
+          throw Error(
+              "[step] The closure's loss is not finite, and an optimizer that evaluates it itself cannot skip a step.");
+        }
+        optimizer.zero_grad();
+        loss = state.evaluate(closure);
+      }
+      return loss;
+    });
+  }
+
+  at::Tensor loss = closure ? state.evaluate(closure) : at::Tensor();
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  state.check_accumulation();
+  state.skipped = !state.prepare_gradients(optimizer, !state.device_can_decide());
+  if (state.skipped) return loss;
+  const auto update = [&] {
+    if (state.fused_step != nullptr) {
+      const at::NoGradGuard no_grad;
+      const at::Tensor& skips = state.skipped_on_device;
+      if (state.fused_step(optimizer, skips.defined() ? skips.to(at::kFloat) : skips)) return;
+    }
+    if (!state.prepare_own_step(optimizer)) return;
+    at::Tensor result = own_step(nullptr);
+    if (!closure) loss = std::move(result);
+  };
+  if (state.runtime->plan.sharding.shards_optimizer()) {
+    step_on_shards(optimizer, *state.parameters, update);
+  } else {
+    update();
+  }
+  return loss;
+} catch (c10::Error& error) {
+  explain_if_out_of_memory(error, state_->runtime->device);
+  throw;
+}
+
+bool Stepper::step_was_skipped() const {
+  if (state_->skipped_on_device.defined()) state_->skipped = std::exchange(state_->skipped_on_device, {}).item<bool>();
+  return state_->skipped;
+}
+
+std::int64_t Stepper::steps_attempted() const { return state_->steps_attempted; }
+
+bool Stepper::tolerates_skips() const { return state_->runtime->scaler || !state_->runtime->loss_check.stops(); }
+
+void Stepper::require_whole_state(const torch::optim::Optimizer& optimizer) const {
+  settle_step_counts(optimizer);
+  if (state_->runtime->plan.sharding.shards_optimizer() && !lists_pieces(optimizer)) {
+    throw UsageError(
+        "[optimizer] torch::save and torch::load cannot handle this optimizer: each rank has a shard of its state. "
+        "Use fabric.save and fabric.load.");
+  }
+}
+
+}  // namespace heddle::detail
