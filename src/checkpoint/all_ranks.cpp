@@ -11,7 +11,7 @@
 
 namespace heddle::checkpoint {
 
-void together(Group& group, const Call& call, const std::function<void()>& work) {
+void run_on_all_ranks(Group& group, const Call& call, const std::function<void()>& work) {
   bool failed_here = true;
   const auto failure = share_outcome(group, call, [&] {
     work();
@@ -35,7 +35,7 @@ void together(Group& group, const Call& call, const std::function<void()>& work)
 
 std::string ask_rank_zero(Group& group, const Call& call, const std::function<std::string()>& work) {
   std::string text;
-  together(group, call, [&] {
+  run_on_all_ranks(group, call, [&] {
     if (group.rank() == 0) text = work();
   });
   auto length = std::ssize(text);

@@ -56,7 +56,7 @@ class ChecksummedFile {
 void append_values(ChecksummedFile& file, const Share::Tensor& tensor, const Part& part, bool allow_non_finite) {
   const at::Tensor values = packed(part.values);
   file.append(bytes_of(values), [&](std::string_view piece) {
-    if (!allow_non_finite && !is_sane(piece, tensor.holding.dtype, tensor.holding.sanity)) {
+    if (!allow_non_finite && !passes_check(piece, tensor.shard.dtype, tensor.shard.value_check)) {
       throw CheckpointError(concat("\"", tensor.key, "\" holds an infinity or a NaN, so nothing was saved and no ",
                                    "checkpoint was replaced. To save it anyway, pass {.allow_non_finite = true}."));
     }
@@ -70,14 +70,14 @@ Manifest write_data_file(const fs::path& path, const Share& share, bool allow_no
   tensors.reserve(share.tensors.size());
   for (const Share::Tensor& tensor : share.tensors) tensors.push_back(&tensor);
   std::ranges::stable_sort(tensors, std::greater(),
-                           [](const auto* tensor) { return c10::elementSize(tensor->holding.dtype); });
+                           [](const auto* tensor) { return c10::elementSize(tensor->shard.dtype); });
 
   std::vector<TensorHeading> headings;
   for (const Share::Tensor* tensor : tensors) {
-    for (const Part& part : tensor->holding.parts) {
-      const bool is_whole = part.values.sizes() == c10::IntArrayRef(tensor->holding.shape);
+    for (const Part& part : tensor->shard.parts) {
+      const bool is_whole = part.values.sizes() == c10::IntArrayRef(tensor->shard.shape);
       headings.push_back({is_whole ? tensor->key : concat(tensor->key, '@', join(part.offset, ",")),
-                          dtype_of(tensor->holding.dtype), part.values.sizes().vec()});
+                          dtype_of(tensor->shard.dtype), part.values.sizes().vec()});
     }
   }
 
@@ -85,8 +85,8 @@ Manifest write_data_file(const fs::path& path, const Share& share, bool allow_no
   ChecksummedFile file(path);
   file.append(safetensors_prefix(headings), [](std::string_view /*piece*/) {});
   for (const Share::Tensor* tensor : tensors) {
-    StoredTensor stored{dtype_of(tensor->holding.dtype), tensor->holding.shape, {}, tensor->was_on_accelerator};
-    for (const Part& part : tensor->holding.parts) {
+    StoredTensor stored{dtype_of(tensor->shard.dtype), tensor->shard.shape, {}, tensor->was_on_accelerator};
+    for (const Part& part : tensor->shard.parts) {
       stored.parts.push_back({0, file.position(), part.offset, part.values.sizes().vec(), {}});
       append_values(file, *tensor, part, allow_non_finite);
     }

@@ -64,10 +64,10 @@ constexpr auto kScalarTypes =
 
 }  // namespace
 
-Holding hold_whole(const at::Tensor& tensor) {
-  Holding holding{tensor.scalar_type(), tensor.sizes().vec(), {}};
-  if (tensor.numel() > 0) holding.parts.push_back({Shape(tensor.dim()), tensor.variable_data()});
-  return holding;
+LocalShard whole_shard(const at::Tensor& tensor) {
+  LocalShard shard{tensor.scalar_type(), tensor.sizes().vec(), {}};
+  if (tensor.numel() > 0) shard.parts.push_back({Shape(tensor.dim()), tensor.variable_data()});
+  return shard;
 }
 
 std::vector<Part> parts_of_range(const at::Tensor& flat, std::int64_t start, c10::IntArrayRef sizes,

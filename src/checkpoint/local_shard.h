@@ -18,7 +18,7 @@ struct Part {
 };
 
 /// What this rank holds of a tensor.
-struct Holding {
+struct LocalShard {
   enum class Kind : std::uint8_t {
     kOwn,  ///< It may differ from rank to rank.
     kParameter,
@@ -32,10 +32,10 @@ struct Holding {
   /// Whether the ranks of a shard group, and those of a tensor-parallel group, hold different parts.
   bool sharded = false;
   bool divided = false;
-  Sanity sanity = Sanity::kAnything;
+  ValueCheck value_check = ValueCheck::kAnything;
 };
 
-Holding hold_whole(const at::Tensor& tensor);
+LocalShard whole_shard(const at::Tensor& tensor);
 
 /// The boxes that make up `flat`, which is the range from element `start` of a dense tensor's memory.
 std::vector<Part> parts_of_range(const at::Tensor& flat, std::int64_t start, c10::IntArrayRef sizes,

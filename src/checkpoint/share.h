@@ -12,7 +12,7 @@ namespace heddle::checkpoint {
 struct Share {
   struct Tensor {
     std::string key;
-    Holding holding;
+    LocalShard shard;
     /// Whether it goes among this rank's own contents, rather than the common ones.
     bool is_own;
     bool was_on_accelerator;
@@ -26,7 +26,7 @@ struct Share {
   /// Replaces every view of the program's memory by a copy.
   void detach() {
     for (Tensor& tensor : tensors) {
-      for (Part& part : tensor.holding.parts) part.values = packed(part.values, /*copy=*/true);
+      for (Part& part : tensor.shard.parts) part.values = packed(part.values, /*copy=*/true);
     }
   }
 };

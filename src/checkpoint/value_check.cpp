@@ -8,8 +8,8 @@ namespace {
 
 /// Without its sign, a NaN's bits are greater than an infinity's.
 template <class Bits>
-bool all_below(std::string_view bytes, Bits infinity, Sanity sanity) {
-  const Bits most = sanity == Sanity::kFinite ? infinity - 1 : infinity;
+bool all_below(std::string_view bytes, Bits infinity, ValueCheck value_check) {
+  const Bits most = value_check == ValueCheck::kFinite ? infinity - 1 : infinity;
   Bits found = 0;
   for (std::size_t at = 0; at < bytes.size() / sizeof(Bits); ++at) {
     Bits bits = 0;
@@ -21,17 +21,17 @@ bool all_below(std::string_view bytes, Bits infinity, Sanity sanity) {
 
 }  // namespace
 
-bool is_sane(std::string_view bytes, c10::ScalarType dtype, Sanity sanity) {
-  if (sanity == Sanity::kAnything) return true;
+bool passes_check(std::string_view bytes, c10::ScalarType dtype, ValueCheck value_check) {
+  if (value_check == ValueCheck::kAnything) return true;
   switch (c10::toRealValueType(dtype)) {
     case c10::kDouble:
-      return all_below<std::int64_t>(bytes, std::int64_t{0x7ff} << 52, sanity);
+      return all_below<std::int64_t>(bytes, std::int64_t{0x7ff} << 52, value_check);
     case c10::kFloat:
-      return all_below<std::int32_t>(bytes, 0x7f800000, sanity);
+      return all_below<std::int32_t>(bytes, 0x7f800000, value_check);
     case c10::kBFloat16:
-      return all_below<std::int16_t>(bytes, 0x7f80, sanity);
+      return all_below<std::int16_t>(bytes, 0x7f80, value_check);
     case c10::kHalf:
-      return all_below<std::int16_t>(bytes, 0x7c00, sanity);
+      return all_below<std::int16_t>(bytes, 0x7c00, value_check);
     default:
       return true;
   }

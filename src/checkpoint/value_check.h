@@ -7,9 +7,9 @@
 namespace heddle::checkpoint {
 
 /// What a healthy tensor holds. A buffer may be a mask of infinities.
-enum class Sanity : std::uint8_t { kAnything, kNoNan, kFinite };
+enum class ValueCheck : std::uint8_t { kAnything, kNoNan, kFinite };
 
 /// Not by LibTorch, whose threads a save in the background must leave to training.
-bool is_sane(std::string_view bytes, c10::ScalarType dtype, Sanity sanity);
+bool passes_check(std::string_view bytes, c10::ScalarType dtype, ValueCheck value_check);
 
 }  // namespace heddle::checkpoint

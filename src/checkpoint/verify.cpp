@@ -64,7 +64,7 @@ std::string find_damage(Group& group, const fs::path& folder, const Call& call, 
     noting_damage([&] { text = read_manifest_text(folder); });
     return text;
   });
-  together(group, call, [&] {
+  run_on_all_ranks(group, call, [&] {
     if (!damage.empty()) return;
     noting_damage([&] {
       manifest = naming(folder / kManifestName, [&] { return parse_manifest(text); });

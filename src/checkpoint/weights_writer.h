@@ -18,6 +18,6 @@ void write_weights(const fs::path& path, std::span<const TensorHeading> tensors,
                    const std::function<at::Tensor(std::size_t)>& values);
 
 /// The whole tensor, bit for bit. Collective, if it is sharded or divided; it is then on the CPU.
-at::Tensor gather_whole(const Mesh& mesh, const Holding& holding, const Call& call);
+at::Tensor gather_whole(const Mesh& mesh, const LocalShard& shard, const Call& call);
 
 }  // namespace heddle::checkpoint

@@ -71,12 +71,12 @@ void write_checkpoint(Group& group, const fs::path& path, const Share& share, co
   std::string manifest;
   try {
     std::string own_share;
-    together(group, call, [&] {
+    run_on_all_ranks(group, call, [&] {
       await_folder(folder, path, group.rank());
       own_share = manifest_text(write_data_file(own_file, share, options.allow_non_finite));
     });
     const std::vector<std::string> shares = group.all_gather(own_share);
-    together(group, call, [&] {
+    run_on_all_ranks(group, call, [&] {
       if (destination) manifest = readable_text(merge_shares(shares, folder, path));
     });
   } catch (const CheckpointError&) {  // all ranks have one; after any other error, rank 0 may still commit
@@ -85,7 +85,7 @@ void write_checkpoint(Group& group, const fs::path& path, const Share& share, co
     throw;
   }
 
-  together(group, call, [&] {
+  run_on_all_ranks(group, call, [&] {
     if (!destination) return;
     destination->commit(manifest, save_id);
     destination.reset();

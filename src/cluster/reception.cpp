@@ -68,10 +68,10 @@ std::optional<std::string> Reception::objection_to(const Application& applicatio
   return std::nullopt;
 }
 
-std::vector<Reception::Guest> Reception::admit(std::chrono::milliseconds patience) {
+std::vector<Reception::Guest> Reception::admit(std::chrono::milliseconds timeout) {
   std::vector<pollfd> sockets = {{listener_.get(), POLLIN, 0}};
   for (const Caller& caller : callers_) sockets.push_back({caller.link.socket().get(), POLLIN, 0});
-  poll(sockets.data(), sockets.size(), static_cast<int>(patience.count()));
+  poll(sockets.data(), sockets.size(), static_cast<int>(timeout.count()));
   const auto now = std::chrono::steady_clock::now();
   while (Descriptor socket = accept_from(listener_)) callers_.push_back({Link(std::move(socket)), now});
 

@@ -41,8 +41,8 @@ class Reception {
 
   Reception(Descriptor listener, Application own);
 
-  /// Waits for callers for `patience` at most, and returns those that it let in.
-  std::vector<Guest> admit(std::chrono::milliseconds patience);
+  /// Waits for callers for `timeout` at most, and returns those that it let in.
+  std::vector<Guest> admit(std::chrono::milliseconds timeout);
   [[nodiscard]] bool is_complete() const { return missing_ == 0; }
   [[nodiscard]] std::vector<int> missing_ranks() const;
 

@@ -44,8 +44,8 @@ void allow_descriptors(int count) {
 /// first rank of each host is told to "lead" it, with the roster, and the others to "follow" onto that one's board.
 class Attendance {
  public:
-  Attendance(const Cluster& cluster, int rank_count, const PortExchange& ports, Patience patience)
-      : ports_(ports), patience_(patience), memory_(JobBoard::allocate(cluster.world_size)) {
+  Attendance(const Cluster& cluster, int rank_count, const PortExchange& ports, Timeouts timeouts)
+      : ports_(ports), timeouts_(timeouts), memory_(JobBoard::allocate(cluster.world_size)) {
     const std::string program = std::filesystem::path(platform::command_line().at(0)).filename();
     own_ = {.job = cluster.job_id.empty() ? program : concat(program, " as ", cluster.job_id),
             .world_size = cluster.world_size,
@@ -129,20 +129,20 @@ class Attendance {
   }
 
   [[nodiscard]] std::string overdue(const std::string& missing) const {
-    return concat(missing, " did not come within ", patience_.timeout.count(), " s (the timeout option)");
+    return concat(missing, " did not come within ", timeouts_.timeout.count(), " s (the timeout option)");
   }
 
   void keep_waiting_for(const std::string& missing, bool warns) {
     const auto waited = Clock::now() - start_;
-    if (waited > patience_.timeout) fail(overdue(missing));
-    if (warns && patience_.watchdog > 0s && waited > patience_.watchdog && !std::exchange(warned_, true)) {
+    if (waited > timeouts_.timeout) fail(overdue(missing));
+    if (warns && timeouts_.watchdog > 0s && waited > timeouts_.watchdog && !std::exchange(warned_, true)) {
       notice(concat("rank ", own_.rank, " is still waiting at ", place_.text(), " for ", missing, ", for up to ",
-                    patience_.timeout.count(), " s (the timeout option)."));
+                    timeouts_.timeout.count(), " s (the timeout option)."));
     }
   }
 
   [[nodiscard]] bool is_too_long_a_silence(Clock::duration silence) const {
-    return silence > (patience_.watchdog > 0s ? patience_.watchdog : patience_.timeout);
+    return silence > (timeouts_.watchdog > 0s ? timeouts_.watchdog : timeouts_.timeout);
   }
 
   Descriptor open_door() {
@@ -169,7 +169,7 @@ class Attendance {
       if (Clock::now() < next_progress || reception.is_complete()) continue;
       next_progress = Clock::now() + kProgressInterval;
       const std::string missing = name_ranks(reception.missing_ranks());
-      if (Clock::now() - start_ > patience_.timeout) abandon(overdue(missing));
+      if (Clock::now() - start_ > timeouts_.timeout) abandon(overdue(missing));
       for (auto& [application, link] : guests) {
         if (link.receive() || link.is_closed()) {
           abandon(concat("rank ", application.rank, " on ", application.host_name, " died or gave up while ", missing,
@@ -227,7 +227,7 @@ class Attendance {
     const std::vector<int> processes = read_numbers(orders.at(3));
     const Roster roster{read_numbers(orders[2]), {orders.begin() + 4, orders.end()}, orders[1]};
     if (std::ssize(roster.host_of) != own_.world_size) fail("rank 0 sent a roster of another size");
-    auto board = std::make_unique<JobBoard>(std::move(memory_), own_.rank, roster, patience_.watchdog);
+    auto board = std::make_unique<JobBoard>(std::move(memory_), own_.rank, roster, timeouts_.watchdog);
     for (std::size_t i = 0; i < processes.size(); ++i) board->set_process(board->local_ranks().at(i), processes[i]);
     return board;
   }
@@ -249,7 +249,7 @@ class Attendance {
   }
 
   const PortExchange& ports_;
-  Patience patience_;
+  Timeouts timeouts_;
   std::unique_ptr<SharedMemory> memory_;
   Application own_;
   Endpoint place_;
@@ -259,8 +259,8 @@ class Attendance {
 
 }  // namespace
 
-Meeting meet(const Cluster& cluster, int rank_count, const PortExchange& ports, Patience patience) {
-  Attendance attendance(cluster, rank_count, ports, patience);
+Meeting meet(const Cluster& cluster, int rank_count, const PortExchange& ports, Timeouts timeouts) {
+  Attendance attendance(cluster, rank_count, ports, timeouts);
   return cluster.rank == 0 ? attendance.hold() : attendance.attend();
 }
 

@@ -18,7 +18,7 @@ struct PortExchange {
   std::function<std::optional<int>()> look_up;
 };
 
-struct Patience {
+struct Timeouts {
   std::chrono::seconds timeout;
   std::chrono::seconds watchdog;
 };
@@ -40,6 +40,6 @@ struct Meeting {
 
 /// Meets the job's other processes at rank 0. This one stands for `rank_count` ranks from `cluster.rank` on.
 /// Throws a `CommunicationError` that names the address and the ranks that are missing.
-Meeting meet(const Cluster& cluster, int rank_count, const PortExchange& ports, Patience patience);
+Meeting meet(const Cluster& cluster, int rank_count, const PortExchange& ports, Timeouts timeouts);
 
 }  // namespace heddle

@@ -32,15 +32,15 @@ std::string list_waits(const JobBoard& board) {
   return list_by_text(ranks, calls);
 }
 
-Standstill find_standstill(const JobBoard& board) {
+Stall find_stall(const JobBoard& board) {
   std::map<std::uint64_t, int> waiting_in;
   bool some_group_is_complete = false;
   for (int rank = 0; rank < board.ranks(); ++rank) {
     const Wait wait = board.wait_of(rank);
-    if (!wait.blocked || board.state_of(rank) != platform::ProcessState::kRunning) return Standstill::kNone;
+    if (!wait.blocked || board.state_of(rank) != platform::ProcessState::kRunning) return Stall::kNone;
     if (++waiting_in[wait.group] == wait.group_size) some_group_is_complete = true;
   }
-  return some_group_is_complete ? Standstill::kLostMessages : Standstill::kDeadlock;
+  return some_group_is_complete ? Stall::kLostMessages : Stall::kDeadlock;
 }
 
 }  // namespace heddle

@@ -15,13 +15,13 @@ std::string list_by_text(std::span<const int> ranks, std::span<const std::string
 /// Such a line for each call that ranks wait in.
 std::string list_waits(const JobBoard& board);
 
-enum class Standstill : std::uint8_t {
+enum class Stall : std::uint8_t {
   kNone,
   /// Every rank waits for ranks that wait elsewhere.
   kDeadlock,
   /// Every rank waits, and some group has all that it needs, so its messages are not getting through.
   kLostMessages,
 };
-Standstill find_standstill(const JobBoard& board);
+Stall find_stall(const JobBoard& board);
 
 }  // namespace heddle

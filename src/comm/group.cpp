@@ -51,7 +51,7 @@ Group::~Group() {
   try {
     // The other ranks need this one's last kernels, unless the job is failing anyway.
     if (!broken_ && std::uncaught_exceptions() == 0 && !rendezvous_.board->failure())
-      Marker(rendezvous_.device).synchronize();
+      Event(rendezvous_.device).synchronize();
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the driver may have gone already, at exit
   }
 }

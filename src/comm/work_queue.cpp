@@ -40,13 +40,13 @@ std::uint64_t WorkQueue::post(std::function<void()> task) {
   }
   const std::uint64_t ticket = finished_ + tasks_.size() + 1;
   if (stream_) {
-    task = [this, ticket, inputs = Marker(device_), work = std::move(task)] {
+    task = [this, ticket, inputs = Event(device_), work = std::move(task)] {
       make_current(device_);
       const c10::StreamGuard on_the_side(*stream_);
       inputs.await();
       const auto mark = [&] {
         const std::scoped_lock kernels_lock(mutex_);
-        kernels_[ticket] = Marker(device_);
+        kernels_[ticket] = Event(device_);
       };
       try {
         work();
@@ -78,15 +78,15 @@ void WorkQueue::wait_quietly_for(std::uint64_t ticket) noexcept {
 }
 
 void WorkQueue::await_kernels_of(std::uint64_t ticket) noexcept {
-  // The stream works in order, so a later marker stands for the earlier ones.
+  // The stream works in order, so a later event stands for the earlier ones.
   if (ticket == 0 || kernels_.empty()) return;
-  const auto marker = kernels_.lower_bound(std::min(ticket, kernels_.rbegin()->first));
-  unless_device_has_failed([&] { marker->second.await(); });
-  kernels_.erase(kernels_.begin(), marker);
+  const auto event = kernels_.lower_bound(std::min(ticket, kernels_.rbegin()->first));
+  unless_device_has_failed([&] { event->second.await(); });
+  kernels_.erase(kernels_.begin(), event);
 }
 
 void WorkQueue::follow_current_stream() const noexcept {
-  if (stream_) unless_device_has_failed([&] { Marker(device_).await(stream_); });
+  if (stream_) unless_device_has_failed([&] { Event(device_).await(stream_); });
 }
 
 void WorkQueue::wait_for(std::uint64_t ticket) {

@@ -54,7 +54,7 @@ class WorkQueue {
   c10::Device device_;
   bool in_step_;
   std::optional<c10::Stream> stream_;
-  std::map<std::uint64_t, Marker> kernels_;  // of finished tasks, by ticket
+  std::map<std::uint64_t, Event> kernels_;  // of finished tasks, by ticket
   std::mutex mutex_;
   std::condition_variable changed_;
   std::deque<std::function<void()>> tasks_;  // the front one stays until it has finished

@@ -21,8 +21,8 @@ std::optional<bool> read_offload(JsonFile& file, const std::string& section) {
   return device ? std::optional(*device == "cpu") : std::nullopt;
 }
 
-void read_sharding(JsonFile& file, Strategy asked, Plan& plan) {
-  Sharding& sharding = plan.sharding;
+void read_sharding(JsonFile& file, Strategy asked, JobConfig& config) {
+  Sharding& sharding = config.sharding;
   const bool file_decides = asked == "auto" || asked == "deepspeed";
   if (const auto stage = file.integer("zero_optimization.stage", 0, 3)) sharding.stage = static_cast<int>(*stage);
   const auto older_spelling = file.flag("zero_optimization.cpu_offload");
@@ -38,30 +38,31 @@ void read_sharding(JsonFile& file, Strategy asked, Plan& plan) {
   }
   if (sharding.offloads_parameters && !sharding.shards_parameters()) {
     sharding.offloads_parameters = false;
-    plan.notices.emplace_back("zero_optimization.offload_param has no effect below stage 3.");
+    config.notices.emplace_back("zero_optimization.offload_param has no effect below stage 3.");
   }
   if (sharding.offloads_optimizer && !sharding.shards_optimizer()) file.fail("offloading needs stage 1, 2 or 3");
   if (sharding.offloads_parameters && !std::exchange(sharding.offloads_optimizer, true)) {
-    plan.notices.emplace_back("The optimizer follows the offloaded parameters to the host.");
+    config.notices.emplace_back("The optimizer follows the offloaded parameters to the host.");
   }
 }
 
-void read_bucket_size(JsonFile& file, Plan& plan) {
+void read_bucket_size(JsonFile& file, JobConfig& config) {
   // One bucket serves reducing and gathering, so the tightest limit on either sets its size.
   std::vector<std::string> keys = {"reduce_bucket_size", "allgather_bucket_size"};
-  if (plan.sharding.shards_parameters()) keys.emplace_back("stage3_prefetch_bucket_size");
+  if (config.sharding.shards_parameters()) keys.emplace_back("stage3_prefetch_bucket_size");
   for (const std::string& key : keys) {
     const auto elements = file.integer("zero_optimization." + key, 0, std::int64_t{1} << 50);
-    if (elements > 0) plan.bucket_elements = std::min(plan.bucket_elements.value_or(kLargest), elements.value_or(0));
+    if (elements > 0)
+      config.bucket_elements = std::min(config.bucket_elements.value_or(kLargest), elements.value_or(0));
   }
 }
 
-void read_precision(JsonFile& file, Plan& plan) {
+void read_precision(JsonFile& file, JobConfig& config) {
   const auto fp16 = file.flag("fp16.enabled");
   auto bf16 = file.flag("bf16.enabled");
   if (!bf16) bf16 = file.flag("bfloat16.enabled");
   if (fp16 == true && bf16 == true) file.fail("fp16 and bf16 are both enabled");
-  const Precision asked = plan.precision;
+  const Precision asked = config.precision;
   const auto apply = [&](const char* name, std::optional<bool> enabled, Precision mixed, Precision pure) {
     const bool already = asked == mixed || asked == pure;
     if (!enabled || *enabled == already) return;
@@ -69,7 +70,7 @@ void read_precision(JsonFile& file, Plan& plan) {
       file.fail(concat(name, ".enabled is ", *enabled ? "true" : "false", ", but the precision option is ", asked,
                        ". Make them agree, or write \"auto\" in the file"));
     }
-    plan.precision = mixed;
+    config.precision = mixed;
   };
   apply("fp16", fp16, "16-mixed", "16-true");
   apply("bf16", bf16, "bf16-mixed", "bf16-true");
@@ -77,17 +78,17 @@ void read_precision(JsonFile& file, Plan& plan) {
   // Defaults as in DeepSpeed.
   const double fixed_scale = file.number("fp16.loss_scale", 0).value_or(0);
   const auto power = static_cast<int>(file.integer("fp16.initial_scale_power", 0, 60).value_or(16));
-  plan.loss_scaling = {.initial = fixed_scale > 0 ? fixed_scale : std::ldexp(1.0, power),
-                       .dynamic = fixed_scale == 0,
-                       .window = static_cast<int>(file.integer("fp16.loss_scale_window", 1, kLargest).value_or(1000)),
-                       .hysteresis = static_cast<int>(file.integer("fp16.hysteresis", 0, kLargest).value_or(2)),
-                       .minimum = std::max(file.number("fp16.min_loss_scale", 0).value_or(1), LossScaling().minimum)};
+  config.loss_scaling = {.initial = fixed_scale > 0 ? fixed_scale : std::ldexp(1.0, power),
+                         .dynamic = fixed_scale == 0,
+                         .window = static_cast<int>(file.integer("fp16.loss_scale_window", 1, kLargest).value_or(1000)),
+                         .hysteresis = static_cast<int>(file.integer("fp16.hysteresis", 0, kLargest).value_or(2)),
+                         .minimum = std::max(file.number("fp16.min_loss_scale", 0).value_or(1), LossScaling().minimum)};
 }
 
-void read_batch_sizes(JsonFile& file, int data_ranks, DeepSpeedConfig& config) {
-  auto& total = config.global_batch_size = file.integer("train_batch_size", 1, kLargest);
-  auto& each = config.batch_size = file.integer("train_micro_batch_size_per_gpu", 1, kLargest);
-  auto& passes = config.accumulation_steps = file.integer("gradient_accumulation_steps", 1, kLargest);
+void read_batch_sizes(JsonFile& file, int data_ranks, DeepSpeedConfig& sizes) {
+  auto& total = sizes.global_batch_size = file.integer("train_batch_size", 1, kLargest);
+  auto& each = sizes.batch_size = file.integer("train_micro_batch_size_per_gpu", 1, kLargest);
+  auto& passes = sizes.accumulation_steps = file.integer("gradient_accumulation_steps", 1, kLargest);
   const std::int64_t product = std::min(each.value_or(1) * passes.value_or(1), kLargest + 1) * data_ranks;
   if (!total) {
     if (each && passes) total = product;
@@ -110,28 +111,28 @@ std::optional<DeepSpeedConfig::Component> read_component(JsonFile& file, const s
 
 }  // namespace
 
-Plan make_plan(const Options& options, int data_ranks) {
-  Plan plan{.sharding = sharding_of(options.strategy),
-            .precision = options.precision,
-            .non_finite_loss = options.non_finite_loss};
-  if (options.deepspeed_config.empty()) return plan;
+JobConfig resolve_config(const Options& options, int data_ranks) {
+  JobConfig config{.sharding = sharding_of(options.strategy),
+                   .precision = options.precision,
+                   .non_finite_loss = options.non_finite_loss};
+  if (options.deepspeed_config.empty()) return config;
 
   JsonFile file(options.deepspeed_config);
-  read_sharding(file, options.strategy, plan);
-  read_bucket_size(file, plan);
-  read_precision(file, plan);
-  if (const double norm = file.number("gradient_clipping", 0).value_or(0); norm > 0) plan.max_gradient_norm = norm;
-  read_batch_sizes(file, data_ranks, plan.for_the_loop);
-  plan.for_the_loop.optimizer = read_component(file, "optimizer");
-  plan.for_the_loop.scheduler = read_component(file, "scheduler");
-  if (plan.for_the_loop.scheduler) {
-    plan.notices.emplace_back("The file's scheduler is for the loop to build, from fabric.deepspeed().scheduler.");
+  read_sharding(file, options.strategy, config);
+  read_bucket_size(file, config);
+  read_precision(file, config);
+  if (const double norm = file.number("gradient_clipping", 0).value_or(0); norm > 0) config.max_gradient_norm = norm;
+  read_batch_sizes(file, data_ranks, config.deepspeed);
+  config.deepspeed.optimizer = read_component(file, "optimizer");
+  config.deepspeed.scheduler = read_component(file, "scheduler");
+  if (config.deepspeed.scheduler) {
+    config.notices.emplace_back("The file's scheduler is for the loop to build, from fabric.deepspeed().scheduler.");
   }
   if (const auto unread = file.unread_keys(); !unread.empty()) {
-    plan.notices.push_back(
+    config.notices.push_back(
         concat("Keys of ", options.deepspeed_config.string(), " that have no effect: ", join(unread), "."));
   }
-  return plan;
+  return config;
 }
 
 }  // namespace heddle

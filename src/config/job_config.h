@@ -14,7 +14,7 @@
 namespace heddle {
 
 /// How a job trains: its options and their DeepSpeed file, merged and checked.
-struct Plan {
+struct JobConfig {
   Sharding sharding;
   Precision precision = "32-true";
   LossScaling loss_scaling = {};
@@ -22,11 +22,11 @@ struct Plan {
   /// Applied at every step.
   std::optional<double> max_gradient_norm = {};
   NonFiniteLoss non_finite_loss = "stop";
-  DeepSpeedConfig for_the_loop = {};
+  DeepSpeedConfig deepspeed = {};
   /// For rank 0 to print.
   std::vector<std::string> notices = {};
 };
 
-Plan make_plan(const Options& options, int data_ranks);
+JobConfig resolve_config(const Options& options, int data_ranks);
 
 }  // namespace heddle

@@ -8,10 +8,10 @@
 namespace heddle::detail {
 namespace {
 
-struct OnItsWay {
+struct PendingUpload {
   AnyBatch batch;
   std::vector<at::Tensor> copies = {};
-  Marker arrival = {};
+  Event arrival = {};
 };
 
 }  // namespace
@@ -19,11 +19,11 @@ struct OnItsWay {
 AnyBatch BatchUploader::start(AnyBatch batch) const {
   if (!stream_ || !batch) return batch;
   const c10::StreamGuard on_the_side(*stream_);
-  auto started = std::make_shared<OnItsWay>(OnItsWay{std::move(batch)});
+  auto started = std::make_shared<PendingUpload>(PendingUpload{std::move(batch)});
   map_tensors_(started->batch, [&](const at::Tensor& tensor) {
     return can_upload(tensor, device_) ? started->copies.emplace_back(upload(tensor, device_)) : tensor;
   });
-  started->arrival = Marker(device_);
+  started->arrival = Event(device_);
   return started;
 }
 
@@ -31,7 +31,7 @@ AnyBatch BatchUploader::finish(AnyBatch started) const {
   if (!started) return nullptr;
   AnyBatch batch = std::move(started);
   if (stream_) {
-    const auto on_its_way = std::static_pointer_cast<OnItsWay>(batch);
+    const auto on_its_way = std::static_pointer_cast<PendingUpload>(batch);
     on_its_way->arrival.await();
     for (const at::Tensor& copy : on_its_way->copies) keep_for_current_stream(copy);
     batch = on_its_way->batch;

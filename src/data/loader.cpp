@@ -120,14 +120,14 @@ std::size_t Loader::batches_per_epoch() const {
 std::optional<std::vector<std::int64_t>> Loader::samples_of_last_pass() const {
   if (is_stream()) return std::nullopt;
   std::vector<std::int64_t> samples;
-  for (std::size_t step = 0; step < last_deal_->handed_out; ++step)
-    std::ranges::copy(last_deal_->schedule->batch(last_deal_->order, step, rank()), std::back_inserter(samples));
+  for (std::size_t step = 0; step < last_share_->handed_out; ++step)
+    std::ranges::copy(last_share_->schedule->batch(last_share_->order, step, rank()), std::back_inserter(samples));
   return samples;
 }
 
 Extent Loader::extent_of_last_pass() const {
-  if (!last_deal_->schedule) return {last_deal_->first_step};
-  return {last_deal_->first_step, last_deal_->first_step + last_deal_->schedule->batches_of(rank())};
+  if (!last_share_->schedule) return {last_share_->first_step};
+  return {last_share_->first_step, last_share_->first_step + last_share_->schedule->batches_of(rank())};
 }
 
 std::vector<std::size_t> Loader::order_of(std::uint64_t seed, std::uint64_t epoch) const {
@@ -162,14 +162,14 @@ Pass::Pass(std::shared_ptr<Loader> loader) : loader_(std::move(loader)) {
     position = {.seed = loader_->seed(), .epochs_begun = position.epochs_begun + 1, .under_way = true};
   }
   epoch_ = position.epochs_begun - 1;
-  deal_->first_step = position.batches;
+  share_->first_step = position.batches;
   draw_seed_ = mix(mix(~position.seed, epoch_), loader_->context_.group->rank());
   if (!loader_->is_stream()) {
-    deal_->order = position.sampled_order.empty() ? loader_->order_of(position.seed, epoch_) : position.sampled_order;
-    if (loader_->source_.order == Order::kCustom) position.sampled_order = deal_->order;
-    loader_->samples_per_epoch_ = deal_->order.size();
+    share_->order = position.sampled_order.empty() ? loader_->order_of(position.seed, epoch_) : position.sampled_order;
+    if (loader_->source_.order == Order::kCustom) position.sampled_order = share_->order;
+    loader_->samples_per_epoch_ = share_->order.size();
     loader_->has_drawn_ = true;
-    deal_->schedule = loader_->schedule_for(deal_->order.size(), position.samples);
+    share_->schedule = loader_->schedule_for(share_->order.size(), position.samples);
   } else if (loader_->source_.restart_stream) {
     loader_->source_.restart_stream();
     skip_in_stream();
@@ -182,12 +182,12 @@ Pass::Pass(std::shared_ptr<Loader> loader) : loader_(std::move(loader)) {
         },
         workers, std::max<std::size_t>(loader_->batching_.max_jobs, 1));
   }
-  loader_->last_deal_ = deal_;
+  loader_->last_share_ = share_;
   loader_->open_pass_ = this;
 }
 
 void Pass::skip_in_stream() const {
-  for (std::size_t step = 0; step < deal_->first_step; ++step) {
+  for (std::size_t step = 0; step < share_->first_step; ++step) {
     const RandomScope draws(mix(draw_seed_, step));
     if (loader_->can_find_its_place()) {
       if (!read_stream(loader_->source_.fetch, step)) return;
@@ -212,18 +212,18 @@ AnyBatch Pass::next() {
   }
   if (loader_->ranks() > 1 && loader_->source_.order == Order::kShuffled) loader_->context_.order->epoch = epoch_;
   try {
-    AnyBatch batch =
-        loader_->uploader_.finish(prefetcher_ ? take_prefetched() : produce(loader_->source_.fetch, deal_->handed_out));
+    AnyBatch batch = loader_->uploader_.finish(prefetcher_ ? take_prefetched()
+                                                           : produce(loader_->source_.fetch, share_->handed_out));
     LoaderPosition& position = loader_->position_;
     if (batch) {
-      position.batches = deal_->first_step + ++deal_->handed_out;
-      if (deal_->schedule) position.samples = deal_->schedule->start_of(deal_->handed_out);
+      position.batches = share_->first_step + ++share_->handed_out;
+      if (share_->schedule) position.samples = share_->schedule->start_of(share_->handed_out);
       return batch;
     }
     position = {.epochs_begun = position.epochs_begun};
     close();
     const bool uneven =
-        deal_->schedule && deal_->schedule->batches_of(0) != deal_->schedule->batches_of(loader_->ranks() - 1);
+        share_->schedule && share_->schedule->batches_of(0) != share_->schedule->batches_of(loader_->ranks() - 1);
     if (uneven && loader_->context_.waits_at_uneven_end) {
       loader_->context_.world->agree({"the end of an epoch of the loader set up", loader_->site_});
     }
@@ -240,15 +240,15 @@ AnyBatch Pass::take_prefetched() {
   // The stuck worker may never return, so another thread waits for it.
   loader_->timed_out_ = true;
   std::thread([pass = shared_from_this(), stuck = std::move(prefetcher_)]() mutable { stuck.reset(); }).detach();
-  throw Error(concat("[loader] The dataset did not deliver batch ", deal_->handed_out, " within ", timeout->count(),
+  throw Error(concat("[loader] The dataset did not deliver batch ", share_->handed_out, " within ", timeout->count(),
                      " ms (the loader's timeout)."));
 }
 
 AnyBatch Pass::produce(const BatchSource::Fetch& fetch, std::size_t step) const {
-  const RandomScope draws(mix(draw_seed_, deal_->first_step + step));
-  if (!deal_->schedule) return loader_->uploader_.start(read_stream(fetch, deal_->first_step + step));
-  if (step >= deal_->schedule->batches_of(loader_->rank())) return nullptr;
-  return loader_->uploader_.start(fetch({.indices = deal_->schedule->batch(deal_->order, step, loader_->rank())}));
+  const RandomScope draws(mix(draw_seed_, share_->first_step + step));
+  if (!share_->schedule) return loader_->uploader_.start(read_stream(fetch, share_->first_step + step));
+  if (step >= share_->schedule->batches_of(loader_->rank())) return nullptr;
+  return loader_->uploader_.start(fetch({.indices = share_->schedule->batch(share_->order, step, loader_->rank())}));
 }
 
 AnyBatch Pass::read_stream(const BatchSource::Fetch& fetch, std::size_t step) const {

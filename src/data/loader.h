@@ -69,7 +69,7 @@ class Loader {
   friend class Pass;
 
   /// A pass's share of an epoch.
-  struct Deal {
+  struct EpochShare {
     std::vector<std::size_t> order;
     std::optional<Schedule> schedule;  // empty for a stream
     std::size_t first_step = 0;        // above 0 in a resumed epoch; `handed_out` counts from it
@@ -98,7 +98,7 @@ class Loader {
   bool resumes_ = false;
   bool has_drawn_ = false;                         // whether `samples_per_epoch_` comes from an epoch's order
   std::optional<std::uint64_t> seedings_at_seek_;  // the loaded seed holds until the job is seeded again
-  std::shared_ptr<const Deal> last_deal_ = std::make_shared<Deal>();
+  std::shared_ptr<const EpochShare> last_share_ = std::make_shared<EpochShare>();
   Pass* open_pass_ = nullptr;
   bool timed_out_ = false;
 };
@@ -126,7 +126,7 @@ class Pass : public std::enable_shared_from_this<Pass> {
   std::shared_ptr<Loader> loader_;
   std::uint64_t epoch_ = 0;
   std::uint64_t draw_seed_ = 0;
-  std::shared_ptr<Loader::Deal> deal_ = std::make_shared<Loader::Deal>();
+  std::shared_ptr<Loader::EpochShare> share_ = std::make_shared<Loader::EpochShare>();
   std::unique_ptr<Prefetcher> prefetcher_;
 };
 

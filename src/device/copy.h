@@ -21,7 +21,7 @@ class Readback {
 
  private:
   at::Tensor on_host_;
-  Marker arrival_;
+  Event arrival_;
 };
 
 }  // namespace heddle

@@ -42,17 +42,17 @@ std::optional<c10::Stream> side_stream(c10::Device device) {
   return backend_of(device).getNewStream(device, /*priority=*/-1);
 }
 
-Marker::Marker(c10::Device device) {
+Event::Event(c10::Device device) {
   if (!has_streams(device)) return;
   event_ = std::make_shared<c10::Event>(device.type());
   event_->record(backend_of(device).getStream(device));
 }
 
-void Marker::await(std::optional<c10::Stream> stream) const {
+void Event::await(std::optional<c10::Stream> stream) const {
   if (event_) event_->block(stream ? *stream : backend_of(event_->device()).getStream(event_->device()));
 }
 
-void Marker::synchronize() const {
+void Event::synchronize() const {
   if (!has_passed()) event_->synchronize();
 }
 

@@ -16,11 +16,11 @@ bool has_streams(c10::Device device);
 std::optional<c10::Stream> side_stream(c10::Device device);
 
 /// The work that one stream had been given at some moment.
-class Marker {
+class Event {
  public:
-  Marker() = default;
+  Event() = default;
   /// Of the calling thread's current stream.
-  explicit Marker(c10::Device device);
+  explicit Event(c10::Device device);
 
   /// Makes a stream wait for it; by default the calling thread's current one. The host does not wait.
   void await(std::optional<c10::Stream> stream = {}) const;

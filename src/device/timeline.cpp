@@ -42,7 +42,7 @@ Recorder& recorder() {
 
 void wait_for_device() noexcept {
   try {
-    Marker(recorder().device).synchronize();
+    Event(recorder().device).synchronize();
   } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): the device's next call throws it again
   }
 }

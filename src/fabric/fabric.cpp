@@ -21,8 +21,8 @@ namespace heddle {
 Fabric::Fabric(std::shared_ptr<detail::Runtime> runtime) : runtime_(std::move(runtime)) {}
 
 torch::Device Fabric::device() const { return runtime_->device; }
-Strategy Fabric::strategy() const { return name_of(runtime_->plan.sharding); }
-Precision Fabric::precision() const { return runtime_->plan.precision; }
+Strategy Fabric::strategy() const { return name_of(runtime_->config.sharding); }
+Precision Fabric::precision() const { return runtime_->config.precision; }
 int Fabric::global_rank() const { return runtime_->placement.rank; }
 int Fabric::local_rank() const { return runtime_->placement.local_rank; }
 int Fabric::node_rank() const { return runtime_->placement.node_rank; }
@@ -31,7 +31,7 @@ bool Fabric::is_global_zero() const { return global_rank() == 0; }
 
 int Fabric::data_rank() const { return runtime_->mesh.data->rank(); }
 int Fabric::data_size() const { return runtime_->mesh.data->size(); }
-const DeepSpeedConfig& Fabric::deepspeed() const { return runtime_->plan.for_the_loop; }
+const DeepSpeedConfig& Fabric::deepspeed() const { return runtime_->config.deepspeed; }
 
 Memory Fabric::memory() const { return memory_of(device()); }
 void Fabric::reset_peak_memory() const { reset_peak_memory_of(device()); }
@@ -61,7 +61,7 @@ void Fabric::run_with_full_parameters(const torch::nn::Module& model, const std:
 std::shared_ptr<detail::Loader> Fabric::make_loader(detail::BatchSource source,
                                                     const torch::data::DataLoaderOptions& batching,
                                                     LoaderOptions options, CallSite site) {
-  const auto declared = runtime_->plan.for_the_loop.batch_size;
+  const auto declared = runtime_->config.deepspeed.batch_size;
   if (declared && is_global_zero() && source.order == detail::BatchSource::Order::kShuffled &&
       std::cmp_not_equal(*declared, batching.batch_size())) {
     notice(concat("train_micro_batch_size_per_gpu is ", *declared, ", but a shuffled loader has batches of ",
@@ -69,7 +69,7 @@ std::shared_ptr<detail::Loader> Fabric::make_loader(detail::BatchSource source,
   }
   detail::LoaderContext context{runtime_->mesh.world,
                                 runtime_->mesh.data,
-                                runtime_->plan.sharding.shards_parameters(),
+                                runtime_->config.sharding.shards_parameters(),
                                 {runtime_, &runtime_->data_order},
                                 device()};
   return std::make_shared<detail::Loader>(std::move(source), batching, options, std::move(context), site);

@@ -22,7 +22,7 @@
 namespace heddle {
 namespace {
 
-Patience patience_of(const Options& options) {
+Timeouts timeouts_of(const Options& options) {
   using std::chrono::seconds;
   if (options.timeout <= seconds(0)) throw UsageError("[launch] The timeout must be at least 1 second.");
   if (options.watchdog < seconds(0))
@@ -108,12 +108,12 @@ c10::Device own_device(const std::vector<c10::Device>& devices, const Placement&
 
 Fabric launch(Options options) {
   const std::vector<std::string> overrides = apply_overrides(options);
-  const Patience patience = patience_of(options);
+  const Timeouts timeouts = timeouts_of(options);
   const Tunings tunings = options.tune ? Tunings::suited_to_this_host() : Tunings();
   const std::optional<std::filesystem::path> trace = requested_trace();
   const Cluster cluster = detect_cluster(options);
   Rendezvous rendezvous{.transport = chosen_transport(),
-                        .timeout = patience.timeout,
+                        .timeout = timeouts.timeout,
                         .network_interface = chosen_interface(options, cluster),
                         .gradient_dtype = dtype_of(options.gradient_compression)};
   const std::vector<c10::Device> devices =
@@ -122,18 +122,18 @@ Fabric launch(Options options) {
   const int ranks = cluster.launcher.empty() ? cluster.num_nodes.value_or(1) * local_size : cluster.world_size;
 
   const int data_ranks = data_ranks_of(options, ranks);
-  Plan plan = make_plan(options, data_ranks);
-  const MeshShape shape{options.tensor_parallel, shard_size_of(options, plan.sharding, data_ranks),
+  JobConfig config = resolve_config(options, data_ranks);
+  const MeshShape shape{options.tensor_parallel, shard_size_of(options, config.sharding, data_ranks),
                         options.sync_batch_norm};
 
   const Membership member =
-      join_job(cluster, local_size, patience, [&] { return exchange_through_torchrun(cluster, patience.timeout); });
+      join_job(cluster, local_size, timeouts, [&] { return exchange_through_torchrun(cluster, timeouts.timeout); });
   require_same_counts_as_met(cluster, member, options);
   const Placement& placement = member.placement;
   const c10::Device device = own_device(devices, placement, cluster);
   if (cluster.launcher.empty() && !options.num_nodes && read_variable("SLURM_NNODES").value_or("1") != "1" &&
       !read_variable("SLURM_STEP_ID")) {
-    plan.notices.emplace_back(
+    config.notices.emplace_back(
         "This job runs on one node of a larger Slurm allocation. To use all, start it with srun.");
   }
   rendezvous.device = device;
@@ -141,32 +141,33 @@ Fabric launch(Options options) {
   const bool wants_device_backend = options.ranks_per_device == 1 && rendezvous.transport != Transport::kGloo;
   rendezvous.uses_device_backend = wants_device_backend && has_device_backend(device.type());
   if (device.is_cuda() && wants_device_backend && !rendezvous.uses_device_backend && ranks > 1) {
-    plan.notices.emplace_back(
+    config.notices.emplace_back(
         "Heddle was built without NCCL's headers, so tensors travel between GPUs through host memory.");
   }
-  const Call call{concat(
-      "launch with ", name_of(plan.sharding), " and ", plan.precision, " on ", device.type(), ", tensor_parallel = ",
-      shape.tensor_size, ", shard_size = ", shape.shard_size, ", non_finite_loss = ", options.non_finite_loss,
-      ", gradient_compression = ", options.gradient_compression, options.sync_batch_norm ? ", sync_batch_norm" : "",
-      rendezvous.uses_device_backend ? ", on its own backend" : "", trace ? ", with HEDDLE_PROFILE" : "")};
+  const Call call{
+      concat("launch with ", name_of(config.sharding), " and ", config.precision, " on ", device.type(),
+             ", tensor_parallel = ", shape.tensor_size, ", shard_size = ", shape.shard_size,
+             ", non_finite_loss = ", options.non_finite_loss, ", gradient_compression = ", options.gradient_compression,
+             options.sync_batch_norm ? ", sync_batch_norm" : "",
+             rendezvous.uses_device_backend ? ", on its own backend" : "", trace ? ", with HEDDLE_PROFILE" : "")};
   rendezvous.board = member.board;
   prepare_device(device, options);
   if (tunings.has(Tuning::kAllocator)) {
     install_host_allocator();
-    set_host_caching(plan.sharding.shards_optimizer() ? HostCaching::kSmallBlocks : HostCaching::kAll,
+    set_host_caching(config.sharding.shards_optimizer() ? HostCaching::kSmallBlocks : HostCaching::kAll,
                      placement.local_size);
   }
   Mesh mesh = connect_mesh(rendezvous, concat("launch", member.launch_number), placement, shape, call);
   mesh.world->carry(stop_was_asked());
   if (placement.rank == 0) {
     std::ranges::for_each(overrides, notice);
-    std::ranges::for_each(plan.notices, notice);
+    std::ranges::for_each(config.notices, notice);
   }
 
   share_seed(*mesh.tensor, device);
   if (tunings.has(Tuning::kThreads)) share_cpu_threads(placement.local_size);
   use_kernels_of(common_to_all(*mesh.world, tunings));
-  auto runtime = std::make_shared<detail::Runtime>(std::move(plan), placement, device, std::move(mesh));
+  auto runtime = std::make_shared<detail::Runtime>(std::move(config), placement, device, std::move(mesh));
   runtime->journal.resume(runtime->mesh.world->all_gather(unique_digits()).front());
   runtime->tunes_heap = tunings.has(Tuning::kAllocator);
   if (trace) runtime->profile = std::make_unique<Profile>(*trace, *runtime->mesh.world, device);

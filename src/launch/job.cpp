@@ -155,7 +155,7 @@ void exit_with_job_failure(const std::string& cause) {
   flush_and_exit(wind_up());
 }
 
-Membership join_job(Cluster cluster, int local_size, Patience patience,
+Membership join_job(Cluster cluster, int local_size, Timeouts timeouts,
                     const std::function<PortExchange()>& exchange_ports) {
   const bool starts_ranks = cluster.launcher.empty();
   if (starts_ranks) {
@@ -163,17 +163,17 @@ Membership join_job(Cluster cluster, int local_size, Patience patience,
     cluster.world_size = cluster.num_nodes.value_or(1) * local_size;
   }
   if (job == nullptr) {
-    const auto watchdog = cluster.world_size > 1 ? patience.watchdog : 0s;  // a lone rank keeps nobody waiting
+    const auto watchdog = cluster.world_size > 1 ? timeouts.watchdog : 0s;  // a lone rank keeps nobody waiting
     send_to_console({.kind = ConsoleMessage::Kind::kFirstRank, .rank = cluster.rank, .text = concat(watchdog.count())});
   }
   if (cluster.world_size == 1) return {};
   platform::require_several_ranks_can_run();
 
   if (job == nullptr && starts_ranks && cluster.world_size == local_size) {
-    take_part(meet_nobody(local_size, patience.watchdog), starts_ranks);
+    take_part(meet_nobody(local_size, timeouts.watchdog), starts_ranks);
   } else if (job == nullptr) {
     const PortExchange ports = cluster.port_is_torchruns && !cluster.is_one_host() ? exchange_ports() : PortExchange();
-    take_part(meet(cluster, starts_ranks ? local_size : 1, ports, patience), starts_ranks);
+    take_part(meet(cluster, starts_ranks ? local_size : 1, ports, timeouts), starts_ranks);
   }
   JobBoard& board = *job->board;
   if (board.ranks() != cluster.world_size) {
@@ -181,8 +181,8 @@ Membership join_job(Cluster cluster, int local_size, Patience patience,
                             " devices, but its job has ", board.ranks(),
                             " ranks. Every launch of several devices must ask for the same number."));
   }
-  job->timeout = patience.timeout;
-  if (board.is_leader()) board.set_watchdog(patience.watchdog);
+  job->timeout = timeouts.timeout;
+  if (board.is_leader()) board.set_watchdog(timeouts.watchdog);
   return {placement_in(board, cluster), &board, ++job->launches};
 }
 

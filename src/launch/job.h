@@ -21,7 +21,7 @@ struct Membership {
 
 /// Meets the job's other processes, and unless a launcher has done so, starts this node's other ranks, to make
 /// `local_size`. From then on a failure of any rank ends them all, and makes each host's first rank exit non-zero.
-Membership join_job(Cluster cluster, int local_size, Patience patience,
+Membership join_job(Cluster cluster, int local_size, Timeouts timeouts,
                     const std::function<PortExchange()>& exchange_ports = {});
 
 /// Fails the job with `cause`, and ends this process. An exit handler may call it.

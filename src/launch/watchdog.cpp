@@ -69,7 +69,7 @@ void Watchdog::run(const std::function<void()>& end_process) {
       since_failure += elapsed;
     } else if (since_look >= kLookInterval) {
       for (const int rank : watched) look_at(rank, since_look);
-      if (board_.own_rank() == 0) look_for_standstill(since_look);
+      if (board_.own_rank() == 0) look_for_stall(since_look);
       since_look = {};
     }
   }
@@ -93,19 +93,19 @@ void Watchdog::look_at(int rank, Duration elapsed) {
   }
 }
 
-void Watchdog::look_for_standstill(Duration elapsed) {
-  const Standstill found = !relay_ || relay_->is_up_to_date() ? find_standstill(board_) : Standstill::kNone;
+void Watchdog::look_for_stall(Duration elapsed) {
+  const Stall found = !relay_ || relay_->is_up_to_date() ? find_stall(board_) : Stall::kNone;
   std::uint32_t revisions = 0;
-  for (int rank = 0; found != Standstill::kNone && rank < board_.ranks(); ++rank) revisions += board_.revision_of(rank);
-  const bool unchanged = found == standstill_ && revisions == standstill_revisions_;
-  standstill_ = found;
-  standstill_revisions_ = revisions;
-  standstill_for_ = unchanged ? standstill_for_ + elapsed : Duration();
+  for (int rank = 0; found != Stall::kNone && rank < board_.ranks(); ++rank) revisions += board_.revision_of(rank);
+  const bool unchanged = found == stall_ && revisions == stall_revisions_;
+  stall_ = found;
+  stall_revisions_ = revisions;
+  stall_for_ = unchanged ? stall_for_ + elapsed : Duration();
 
-  if (found == Standstill::kDeadlock && standstill_for_ >= kDeadlockCertainty) {
+  if (found == Stall::kDeadlock && stall_for_ >= kDeadlockCertainty) {
     board_.report({1, "the ranks made different calls, and wait for each other:" + list_waits(board_)});
   }
-  if (found == Standstill::kLostMessages && board_.watchdog() > 0s && standstill_for_ >= board_.watchdog()) {
+  if (found == Stall::kLostMessages && board_.watchdog() > 0s && stall_for_ >= board_.watchdog()) {
     board_.report(
         {1, concat("every rank has arrived, but no message got through for ", board_.watchdog().count(),
                    " s (the watchdog option): the network that carries collectives is cut off.", list_waits(board_))});

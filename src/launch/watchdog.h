@@ -14,7 +14,7 @@
 namespace heddle {
 
 /// A thread in every rank that reports what a rank cannot report of itself. A host's leader watches the host's other
-/// ranks, they watch their leader, and rank 0 watches for a standstill of all. Must live until the process ends.
+/// ranks, they watch their leader, and rank 0 watches for a stall of all. Must live until the process ends.
 class Watchdog {
  public:
   /// Only a leader has a supervisor, if it starts the ranks, or a relay, if there was a rendezvous.
@@ -30,16 +30,16 @@ class Watchdog {
 
   void run(const std::function<void()>& end_process);
   void look_at(int rank, Duration elapsed);
-  void look_for_standstill(Duration elapsed);
+  void look_for_stall(Duration elapsed);
 
   JobBoard& board_;
   Supervisor* supervisor_;
   std::mutex relay_mutex_;
   std::unique_ptr<Relay> relay_;
   std::map<int, Duration> stopped_for_;
-  Standstill standstill_ = Standstill::kNone;
-  std::uint32_t standstill_revisions_ = 0;
-  Duration standstill_for_{};
+  Stall stall_ = Stall::kNone;
+  std::uint32_t stall_revisions_ = 0;
+  Duration stall_for_{};
 };
 
 }  // namespace heddle

@@ -13,7 +13,7 @@ namespace {
 using protobuf::field;
 
 // The numbers of the fields, by message.
-enum Event : std::uint8_t { kWallTime = 1, kStep = 2, kFileVersion = 3, kSummary = 5 };
+enum EventField : std::uint8_t { kWallTime = 1, kStep = 2, kFileVersion = 3, kSummary = 5 };
 enum Summary : std::uint8_t { kValue = 1 };
 enum SummaryValue : std::uint8_t { kTag = 1, kSimpleValue = 2, kMetadata = 9 };
 enum SummaryMetadata : std::uint8_t { kPluginData = 1 };

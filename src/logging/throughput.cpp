@@ -51,7 +51,7 @@ void Throughput::add(std::int64_t samples, std::int64_t tokens) {
 }
 
 Throughput::Rates Throughput::measure(CallSite site) {
-  Marker(fabric_.device()).synchronize();
+  Event(fabric_.device()).synchronize();
   const auto samples = static_cast<double>(std::exchange(samples_, 0));
   const auto tokens = static_cast<double>(std::exchange(tokens_, 0));
   const std::array own = {samples, tokens, samples * options_.flops_per_sample.value_or(0),

@@ -21,12 +21,13 @@ class GradientStore {
   /// Adds `gradient` to what the store holds for `parameter`.
   virtual void take(Parameter& parameter, const at::Tensor& gradient) = 0;
   /// Whether this rank has something for `parameter` that the others have not seen.
-  [[nodiscard]] virtual bool has_news(const Parameter& parameter) const = 0;
+  [[nodiscard]] virtual bool has_gradient(const Parameter& parameter) const = 0;
   virtual void reduce() = 0;
   /// Called once the caller's stream has waited for `reduce`, whose input may then be freed.
   virtual void release_input() {}
-  /// Defines `.grad()` for the parameters that had a gradient here, or are flagged in `news_anywhere` if it is given.
-  virtual void finish(std::span<const std::int32_t> news_anywhere) = 0;
+  /// Defines `.grad()` for the parameters that had a gradient here, or are flagged in `has_gradient_anywhere` if it is
+  /// given.
+  virtual void finish(std::span<const std::int32_t> has_gradient_anywhere) = 0;
 
   /// This rank's shard of a defined `.grad()`.
   [[nodiscard]] virtual at::Tensor own_part(const Parameter& parameter) const = 0;

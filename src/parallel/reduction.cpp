@@ -128,7 +128,7 @@ LossFacts Reduction::finish(LossFacts own) {
   for (const Slot& slot : slots_) {
     *flag++ = slot.grew_after_sealing ? 1 : 0;
     for (const Parameter& parameter : slot.bucket->parameters())
-      *flag++ = slot.bucket->gradients->has_news(parameter) ? 1 : 0;
+      *flag++ = slot.bucket->gradients->has_gradient(parameter) ? 1 : 0;
   }
   flag[0] = own.has_graph ? 1 : 0;
   flag[1] = -own.non_finite_on.value_or(kNobody);  // so that the maximum picks the lowest rank

@@ -35,7 +35,7 @@ class WholeGradients final : public GradientStore {
     held_[index] = true;
   }
 
-  [[nodiscard]] bool has_news(const Parameter& parameter) const override {
+  [[nodiscard]] bool has_gradient(const Parameter& parameter) const override {
     return parameter.unsynced && held_[bucket_.index_of(parameter)];
   }
 
@@ -47,9 +47,9 @@ class WholeGradients final : public GradientStore {
     group_->average_gradients(flat_);
   }
 
-  void finish(std::span<const std::int32_t> news_anywhere) override {
+  void finish(std::span<const std::int32_t> has_gradient_anywhere) override {
     for (std::size_t index = 0; index < held_.size(); ++index) {
-      const bool from_others = reduced_ && !news_anywhere.empty() && news_anywhere[index] != 0;
+      const bool from_others = reduced_ && !has_gradient_anywhere.empty() && has_gradient_anywhere[index] != 0;
       if (held_[index] || from_others) bucket_.parameters()[index].tensor.mutable_grad() = windows_[index];
       held_[index] = false;
     }

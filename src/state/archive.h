@@ -24,7 +24,7 @@ class Archive {
   /// Saves `value`, or replaces it by the saved one. With `shared`, the ranks that have the key agree on its value.
   virtual bool scalar(const std::string& key, checkpoint::Scalar& value, bool shared) = 0;
   /// Saves, checks or fills the parts. False if the tensor is missing or does not fit.
-  virtual bool tensor(const std::string& key, const checkpoint::Holding& holding) = 0;
+  virtual bool tensor(const std::string& key, const checkpoint::LocalShard& shard) = 0;
   /// Says that `key` is one more name of what `tensor` has been given as `first_key`.
   virtual void alias(const std::string& key, const std::string& first_key) = 0;
   virtual void note_model(const std::string& /*key*/) {}

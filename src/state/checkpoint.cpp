@@ -14,7 +14,7 @@
 namespace heddle {
 namespace {
 
-using checkpoint::together;
+using checkpoint::run_on_all_ranks;
 
 void describe_job(detail::Archive& archive, const detail::Runtime& job) {
   archive.device = job.device;
@@ -52,7 +52,7 @@ void Fabric::save(const std::filesystem::path& path, const State& state, SaveOpt
   std::filesystem::path target;
   checkpoint::Snapshot snapshot;
   describe_job(snapshot, job);
-  together(world, call, [&] {
+  run_on_all_ranks(world, call, [&] {
     job.journal.flush();
     target = checkpoint::resolved(path);
     state.transfer(snapshot, "");
@@ -62,7 +62,7 @@ void Fabric::save(const std::filesystem::path& path, const State& state, SaveOpt
   checkpoint::Share share = snapshot.share_out(job.mesh, call);
   if (!options.background) return checkpoint::write_checkpoint(world, target, share, options, site);
 
-  together(world, call, [&] { share.detach(); });
+  run_on_all_ranks(world, call, [&] { share.detach(); });
   if (!job.background_world) job.background_world = world.duplicate();
   checkpoint::save_in_background([group = job.background_world, target, share = std::move(share), options, site] {
     checkpoint::write_checkpoint(*group, target, share, options, site);
@@ -92,7 +92,7 @@ Mismatches Fabric::load(const std::filesystem::path& path, const State& state, L
   };
 
   Mismatches mismatches;
-  together(world, call, [&] {
+  run_on_all_ranks(world, call, [&] {
     walk();
     mismatches = restore.mismatches(is_wanted);
     if (!options.strict) return;
@@ -101,7 +101,7 @@ Mismatches Fabric::load(const std::filesystem::path& path, const State& state, L
                                       "whatever fits, {.strict = false}.");
   });
   restore.mode = detail::Archive::Mode::kAssign;
-  together(world, {"load, which had begun to change the state", site}, walk);
+  run_on_all_ranks(world, {"load, which had begun to change the state", site}, walk);
 
   for (const std::string& entry : entries_that_differ(manifest)) {
     if (same_ranks || std::ranges::count(names, entry) == 0) continue;

@@ -15,7 +15,7 @@ void transfer_generator(Archive& archive, c10::Device device, int data_rank, boo
   at::Generator generator = at::globalContext().defaultGenerator(device);
   const std::scoped_lock lock(generator.mutex());
   const at::Tensor state = generator.get_state();
-  if (!archive.tensor(key, checkpoint::hold_whole(state)) || !is_assigning(archive)) return;
+  if (!archive.tensor(key, checkpoint::whole_shard(state)) || !is_assigning(archive)) return;
   if (same_ranks || data_rank == 0) return generator.set_state(state);
   generator.set_current_seed(mix(checkpoint::checksum_of(checkpoint::bytes_of(state)), data_rank));
 }
@@ -43,7 +43,7 @@ void transfer_job_state(Archive& archive, Runtime& job, bool same_ranks) {
                 {"overflowed", progress.overflowed}};
     // A scale that the options fix stays as they say.
     double unused = progress.scale;
-    state.add("scale", job.plan.loss_scaling.dynamic ? progress.scale : unused);
+    state.add("scale", job.config.loss_scaling.dynamic ? progress.scale : unused);
     transfer_state(archive, "/loss_scale", state);
     if (is_assigning(archive)) job.scaler->restore(progress);
   }

@@ -45,9 +45,9 @@ void transfer_model(Archive& archive, const std::string& key, const torch::nn::M
       archive.note_misfit(first, "it is sparse. Register its to_dense(), or keep it out of the model's buffers");
       continue;
     }
-    checkpoint::Holding holding = holding_of(tensor);
-    holding.sanity = is_parameter ? checkpoint::Sanity::kFinite : checkpoint::Sanity::kNoNan;
-    if (archive.tensor(first, holding) && is_assigning(archive) && !tensor.is_inference()) {
+    checkpoint::LocalShard shard = shard_of(tensor);
+    shard.value_check = is_parameter ? checkpoint::ValueCheck::kFinite : checkpoint::ValueCheck::kNoNan;
+    if (archive.tensor(first, shard) && is_assigning(archive) && !tensor.is_inference()) {
       tensor.unsafeGetTensorImpl()->bump_version();
     }
     for (const std::string& name : keys) {

@@ -108,10 +108,10 @@ void transfer_elementwise(Archive& archive, const std::string& key, const Slot& 
     return;
   }
   if (slot.parameter != nullptr) {
-    archive.tensor(key, holding_of_state(*slot.parameter, values, dtype, slot.sharded));
+    archive.tensor(key, shard_of_state(*slot.parameter, values, dtype, slot.sharded));
   } else {
-    archive.tensor(key, values.defined() ? checkpoint::hold_whole(values)
-                                         : checkpoint::Holding{dtype, slot.updated.sizes().vec(), {}});
+    archive.tensor(key, values.defined() ? checkpoint::whole_shard(values)
+                                         : checkpoint::LocalShard{dtype, slot.updated.sizes().vec(), {}});
   }
 }
 

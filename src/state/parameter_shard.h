@@ -6,11 +6,11 @@
 namespace heddle {
 
 /// What this rank holds of any tensor, which may be a set-up model's parameter.
-checkpoint::Holding holding_of(const at::Tensor& tensor);
+checkpoint::LocalShard shard_of(const at::Tensor& tensor);
 
 /// The same for an optimizer's per-element state of `parameter`: shaped like it, or if `sharded`, like its piece.
-/// Undefined `values` give a holding without parts.
-checkpoint::Holding holding_of_state(const Parameter& parameter, const at::Tensor& values, c10::ScalarType dtype,
-                                     bool sharded);
+/// Undefined `values` give a shard without parts.
+checkpoint::LocalShard shard_of_state(const Parameter& parameter, const at::Tensor& values, c10::ScalarType dtype,
+                                      bool sharded);
 
 }  // namespace heddle

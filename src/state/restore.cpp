@@ -66,18 +66,18 @@ bool Restore::scalar(const std::string& key, Scalar& value, bool /*shared*/) {
   return false;
 }
 
-bool Restore::tensor(const std::string& key, const Holding& holding) {
+bool Restore::tensor(const std::string& key, const LocalShard& shard) {
   const StoredTensor* stored = find_tensor(key);
   if (!ask(key, stored != nullptr)) return false;
   const c10::ScalarType saved = scalar_type_of(*stored->dtype);
-  const bool converts = saved == holding.dtype || (c10::isFloatingType(saved) && c10::isFloatingType(holding.dtype)) ||
-                        (c10::isComplexType(saved) && c10::isComplexType(holding.dtype));
-  if (stored->shape != holding.shape || !converts) {
-    note_misfit(
-        key, concat(saved, text_of(stored->shape), " in the file, ", holding.dtype, text_of(holding.shape), " here"));
+  const bool converts = saved == shard.dtype || (c10::isFloatingType(saved) && c10::isFloatingType(shard.dtype)) ||
+                        (c10::isComplexType(saved) && c10::isComplexType(shard.dtype));
+  if (stored->shape != shard.shape || !converts) {
+    note_misfit(key,
+                concat(saved, text_of(stored->shape), " in the file, ", shard.dtype, text_of(shard.shape), " here"));
     return false;
   }
-  for (const Part& part : holding.parts) {
+  for (const Part& part : shard.parts) {
     if (at::has_internal_overlap(part.values) == at::MemOverlap::Yes) {
       note_misfit(key, "its elements share memory here, as after expand()");
       return false;

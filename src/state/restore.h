@@ -15,7 +15,7 @@ class Restore final : public detail::Archive {
   explicit Restore(Source source) : source_(std::move(source)) { mode = Mode::kCheck; }
 
   bool scalar(const std::string& key, Scalar& value, bool shared) override;
-  bool tensor(const std::string& key, const Holding& holding) override;
+  bool tensor(const std::string& key, const LocalShard& shard) override;
   void alias(const std::string& key, const std::string& first_key) override;
   void note_misfit(const std::string& key, const std::string& difference) override;
 

@@ -27,21 +27,20 @@ Digests share_digests(Group& world, const Call& call, const Digests& own) {
 }
 
 /// Hands each tensor to the rank with the least to write so far. Every rank comes to the same result.
-class Dealer {
+class WriterAssignment {
  public:
-  explicit Dealer(const Mesh& mesh) : mesh_(mesh), bytes_(mesh.world->size()) {}
+  explicit WriterAssignment(const Mesh& mesh) : mesh_(mesh), bytes_(mesh.world->size()) {}
 
-  bool is_mine(const std::string& key, const Holding& holding) {
+  bool is_mine(const std::string& key, const LocalShard& shard) {
     // A rank does not know of a sharded optimizer's state that it has no part of, so that is dealt by name.
-    const bool known_to_all = holding.kind == Holding::Kind::kParameter || !holding.sharded;
+    const bool known_to_all = shard.kind == LocalShard::Kind::kParameter || !shard.sharded;
     const auto writer = static_cast<int>(known_to_all ? std::ranges::min_element(bytes_) - bytes_.begin()
                                                       : mix(fingerprint(key), 0) % bytes_.size());
-    if (known_to_all) bytes_[writer] += elements_of(holding.shape) * c10::elementSize(holding.dtype);
+    if (known_to_all) bytes_[writer] += elements_of(shard.shape) * c10::elementSize(shard.dtype);
     const int data_rank = writer / mesh_.tensor->size();
     // Those who hold the other parts join the writer.
-    return (holding.divided || writer % mesh_.tensor->size() == mesh_.tensor->rank()) &&
-           (holding.sharded ? data_rank / mesh_.shard->size() == mesh_.replica->rank()
-                            : data_rank == mesh_.data->rank());
+    return (shard.divided || writer % mesh_.tensor->size() == mesh_.tensor->rank()) &&
+           (shard.sharded ? data_rank / mesh_.shard->size() == mesh_.replica->rank() : data_rank == mesh_.data->rank());
   }
 
  private:
@@ -63,10 +62,10 @@ bool Snapshot::scalar(const std::string& key, Scalar& value, bool shared) {
   return true;
 }
 
-bool Snapshot::tensor(const std::string& key, const Holding& holding) {
+bool Snapshot::tensor(const std::string& key, const LocalShard& shard) {
   claim(key);
-  if (dtype_of(holding.dtype) == nullptr) note_misfit(key, concat("a file cannot hold the dtype ", holding.dtype));
-  tensors_.emplace_back(key, holding);
+  if (dtype_of(shard.dtype) == nullptr) note_misfit(key, concat("a file cannot hold the dtype ", shard.dtype));
+  tensors_.emplace_back(key, shard);
   return true;
 }
 
@@ -86,10 +85,10 @@ Digests Snapshot::digests() const {
     digests[key] = shared_keys_.contains(key) ? kShared : mix(checksum_of(std::visit(text, value)), value.index());
   }
   for (const auto& [key, first_key] : plain_.aliases) digests[key] = ~checksum_of(first_key);
-  for (const auto& [key, holding] : tensors_) {
-    if (holding.kind != Holding::Kind::kOwn) continue;
-    std::uint64_t& digest = digests[key] = checksum_of(concat(holding.dtype, text_of(holding.shape)));
-    for (const Part& part : holding.parts) digest = mix(digest, checksum_of(bytes_of(packed(part.values))));
+  for (const auto& [key, shard] : tensors_) {
+    if (shard.kind != LocalShard::Kind::kOwn) continue;
+    std::uint64_t& digest = digests[key] = checksum_of(concat(shard.dtype, text_of(shard.shape)));
+    for (const Part& part : shard.parts) digest = mix(digest, checksum_of(bytes_of(packed(part.values))));
   }
   return digests;
 }
@@ -97,7 +96,7 @@ Digests Snapshot::digests() const {
 Share Snapshot::share_out(const Mesh& mesh, const Call& call) const {
   const int rank = mesh.world->rank();
   Digests own;
-  if (mesh.world->size() > 1) together(*mesh.world, call, [&] { own = digests(); });
+  if (mesh.world->size() > 1) run_on_all_ranks(*mesh.world, call, [&] { own = digests(); });
   const Digests first = share_digests(*mesh.world, call, own);
   const auto differs = [&](const std::string& key) {
     return rank > 0 && (!first.contains(key) || first.at(key) != own.at(key));
@@ -116,12 +115,12 @@ Share Snapshot::share_out(const Mesh& mesh, const Call& call) const {
     if (entry.second != kShared && !own.contains(entry.first)) manifest.by_rank[rank].absent.insert(entry.first);
   }
 
-  Dealer dealer(mesh);
-  for (const auto& [key, holding] : tensors_) {
-    const bool is_own = holding.kind == Holding::Kind::kOwn;
-    if (is_own ? rank > 0 && !differs(key) : !dealer.is_mine(key, holding)) continue;
-    const bool on_accelerator = is_own && !holding.parts.empty() && !holding.parts[0].values.is_cpu();
-    share.tensors.push_back({key, holding, is_own && rank > 0, on_accelerator});
+  WriterAssignment writers(mesh);
+  for (const auto& [key, shard] : tensors_) {
+    const bool is_own = shard.kind == LocalShard::Kind::kOwn;
+    if (is_own ? rank > 0 && !differs(key) : !writers.is_mine(key, shard)) continue;
+    const bool on_accelerator = is_own && !shard.parts.empty() && !shard.parts[0].values.is_cpu();
+    share.tensors.push_back({key, shard, is_own && rank > 0, on_accelerator});
   }
   return share;
 }

@@ -14,7 +14,7 @@ namespace heddle::checkpoint {
 class Snapshot final : public detail::Archive {
  public:
   bool scalar(const std::string& key, Scalar& value, bool shared) override;
-  bool tensor(const std::string& key, const Holding& holding) override;
+  bool tensor(const std::string& key, const LocalShard& shard) override;
   void alias(const std::string& key, const std::string& first_key) override;
   void note_model(const std::string& key) override { models_.insert(key); }
   void note_misfit(const std::string& key, const std::string& difference) override;
@@ -25,7 +25,7 @@ class Snapshot final : public detail::Archive {
   [[nodiscard]] Share share_out(const Mesh& mesh, const Call& call) const;
 
   /// In the order of the walk.
-  [[nodiscard]] const std::vector<std::pair<std::string, Holding>>& tensors() const { return tensors_; }
+  [[nodiscard]] const std::vector<std::pair<std::string, LocalShard>>& tensors() const { return tensors_; }
   [[nodiscard]] const std::map<std::string, std::string>& aliases() const { return plain_.aliases; }
 
  private:
@@ -36,7 +36,7 @@ class Snapshot final : public detail::Archive {
   std::set<std::string> shared_keys_;
   std::set<std::string> models_;
   Contents plain_;
-  std::vector<std::pair<std::string, Holding>> tensors_;
+  std::vector<std::pair<std::string, LocalShard>> tensors_;
 };
 
 }  // namespace heddle::checkpoint

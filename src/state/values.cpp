@@ -47,8 +47,8 @@ at::Tensor load_new_tensor(Archive& archive, const std::string& key, const Store
                            const at::TensorOptions& options) {
   const c10::InferenceMode ordinary_tensor(false);
   const at::Tensor fresh = is_assigning(archive) ? at::empty(stored.shape, options) : at::Tensor();
-  const checkpoint::Holding without_parts{options.dtype().toScalarType(), stored.shape, {}};
-  return archive.tensor(key, fresh.defined() ? checkpoint::hold_whole(fresh) : without_parts) ? fresh : at::Tensor();
+  const checkpoint::LocalShard without_parts{options.dtype().toScalarType(), stored.shape, {}};
+  return archive.tensor(key, fresh.defined() ? checkpoint::whole_shard(fresh) : without_parts) ? fresh : at::Tensor();
 }
 
 }  // namespace
@@ -84,7 +84,7 @@ bool exchange_count(Archive& archive, const std::string& key, std::size_t& count
 
 bool exchange_numbers(Archive& archive, const std::string& key, at::Tensor& numbers) {
   const StoredTensor* stored = archive.find_tensor(key);
-  if (stored == nullptr || stored->shape.size() != 1) return archive.tensor(key, checkpoint::hold_whole(numbers));
+  if (stored == nullptr || stored->shape.size() != 1) return archive.tensor(key, checkpoint::whole_shard(numbers));
   numbers = load_new_tensor(archive, key, *stored, numbers.options());
   return numbers.defined();
 }
@@ -113,7 +113,7 @@ void transfer_tensor(Archive& archive, const std::string& key, at::Tensor& tenso
     if (fresh.defined()) tensor = fresh;
     return;
   }
-  if (archive.tensor(key, holding_of(tensor)) && is_assigning(archive) && !tensor.is_inference()) {
+  if (archive.tensor(key, shard_of(tensor)) && is_assigning(archive) && !tensor.is_inference()) {
     tensor.unsafeGetTensorImpl()->bump_version();
   }
 }

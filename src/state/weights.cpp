@@ -15,27 +15,27 @@
 namespace heddle {
 namespace {
 
-using checkpoint::Holding;
-using checkpoint::together;
+using checkpoint::LocalShard;
+using checkpoint::run_on_all_ranks;
 
 /// A tied weight comes under each of its names, as in Python's state dicts.
-std::map<std::string, Holding> holdings_of(const torch::nn::Module* model) {
+std::map<std::string, LocalShard> shards_of(const torch::nn::Module* model) {
   checkpoint::Snapshot snapshot;
   detail::transfer_model(snapshot, "", model);
-  std::map<std::string, Holding> holdings(snapshot.tensors().begin(), snapshot.tensors().end());
-  for (const auto& [name, first_name] : snapshot.aliases()) holdings.emplace(name, holdings.at(first_name));
-  return holdings;
+  std::map<std::string, LocalShard> shards(snapshot.tensors().begin(), snapshot.tensors().end());
+  for (const auto& [name, first_name] : snapshot.aliases()) shards.emplace(name, shards.at(first_name));
+  return shards;
 }
 
-void require_same_tensors(const std::map<std::string, Holding>& from, const std::map<std::string, Holding>& to) {
+void require_same_tensors(const std::map<std::string, LocalShard>& from, const std::map<std::string, LocalShard>& to) {
   std::vector<std::string> problems;
-  for (const auto& [name, holding] : from) {
+  for (const auto& [name, shard] : from) {
     const auto target = to.find(name);
     if (target == to.end()) {
       problems.push_back(concat("only the source has ", name));
-    } else if (target->second.shape != holding.shape) {
+    } else if (target->second.shape != shard.shape) {
       problems.push_back(
-          concat(name, " is ", checkpoint::text_of(holding.shape), " and ", checkpoint::text_of(target->second.shape)));
+          concat(name, " is ", checkpoint::text_of(shard.shape), " and ", checkpoint::text_of(target->second.shape)));
     }
   }
   for (const auto& entry : to) {
@@ -49,38 +49,37 @@ void require_same_tensors(const std::map<std::string, Holding>& from, const std:
 void Fabric::save_weights_of(const std::filesystem::path& path, const torch::nn::Module* model, CallSite site) {
   const Mesh& mesh = runtime_->mesh;
   const Call call{"save_weights", site};
-  const auto holdings = holdings_of(model);
-  mesh.world->agree({concat("save_weights of ", holdings.size(), " tensors to ", path), site});
+  const auto shards = shards_of(model);
+  mesh.world->agree({concat("save_weights of ", shards.size(), " tensors to ", path), site});
   runtime_->loss_check.settle();
   std::vector<checkpoint::TensorHeading> headings;
-  headings.reserve(holdings.size());
-  for (const auto& [name, holding] : holdings)
-    headings.push_back({name, checkpoint::dtype_of(holding.dtype), holding.shape});
+  headings.reserve(shards.size());
+  for (const auto& [name, shard] : shards) headings.push_back({name, checkpoint::dtype_of(shard.dtype), shard.shape});
   checkpoint::sort_for_writing(headings);
 
   std::size_t gathered = 0;
   const auto gather_next = [&](std::size_t /*index*/) {
-    return gather_whole(mesh, holdings.at(headings[gathered++].name), call);
+    return gather_whole(mesh, shards.at(headings[gathered++].name), call);
   };
   std::exception_ptr failure;
   try {
-    const auto sane_values = [&, replaces = is_global_zero() && std::filesystem::exists(path)](std::size_t index) {
+    const auto checked_values = [&, replaces = is_global_zero() && std::filesystem::exists(path)](std::size_t index) {
       at::Tensor values = checkpoint::packed(gather_next(index));
       const std::string& name = headings[index].name;
-      if (replaces && !is_sane(checkpoint::bytes_of(values), values.scalar_type(), holdings.at(name).sanity)) {
+      if (replaces && !passes_check(checkpoint::bytes_of(values), values.scalar_type(), shards.at(name).value_check)) {
         throw CheckpointError(
             concat("\"", name, "\" holds an infinity or a NaN, so ", path.string(), " was not replaced."));
       }
       return values;
     };
-    if (is_global_zero()) checkpoint::write_weights(checkpoint::resolved(path), headings, sane_values);
+    if (is_global_zero()) checkpoint::write_weights(checkpoint::resolved(path), headings, checked_values);
   } catch (const CommunicationError&) {
     throw;
   } catch (...) {
     failure = std::current_exception();
   }
   while (gathered < headings.size()) gather_next(gathered);  // the other ranks, and a rank 0 that failed
-  together(*mesh.world, call, [&] {
+  run_on_all_ranks(*mesh.world, call, [&] {
     if (failure) std::rethrow_exception(failure);
   });
 }
@@ -98,7 +97,7 @@ Mismatches Fabric::load_weights_of(const std::filesystem::path& path, const torc
 
   std::optional<checkpoint::Restore> restore;
   Mismatches mismatches;
-  together(world, call, [&] {
+  run_on_all_ranks(world, call, [&] {
     checkpoint::Source source =
         manifest ? open_weights_in(path, *manifest, options.entry) : checkpoint::open_weights_file(path, options.entry);
     checkpoint::rename_and_transpose(source.contents.tensors, options);
@@ -109,21 +108,21 @@ Mismatches Fabric::load_weights_of(const std::filesystem::path& path, const torc
                                       "To match the names, pass .rename. To load whatever fits, {.strict = false}.");
   });
   restore->mode = detail::Archive::Mode::kAssign;
-  together(world, {"load_weights, which had begun to change the model", site},
-           [&] { detail::transfer_model(*restore, "", model); });
+  run_on_all_ranks(world, {"load_weights, which had begun to change the model", site},
+                   [&] { detail::transfer_model(*restore, "", model); });
   return mismatches;
 }
 
 void Fabric::copy_weights_of(const torch::nn::Module* from, const torch::nn::Module* to, CallSite site) {
-  const auto sources = holdings_of(from);
-  const auto targets = holdings_of(to);
+  const auto sources = shards_of(from);
+  const auto targets = shards_of(to);
   require_same_tensors(sources, targets);
   const Call call{"copy_weights", site};
   // No rank changes its shards while another may still gather them.
   if (std::ranges::any_of(targets, [](const auto& entry) { return entry.second.sharded; }))
     runtime_->mesh.shard->agree(call);
-  for (const auto& [name, holding] : sources) {
-    const at::Tensor whole = gather_whole(runtime_->mesh, holding, call);
+  for (const auto& [name, shard] : sources) {
+    const at::Tensor whole = gather_whole(runtime_->mesh, shard, call);
     for (const checkpoint::Part& part : targets.at(name).parts) {
       const c10::InferenceMode writable(part.values.is_inference());
       part.values.copy_(checkpoint::box_in(whole, part));

@@ -23,18 +23,18 @@ namespace heddle::detail {
 
 /// Everything that one `launch` made. The `Fabric` and all that it sets up share it.
 struct Runtime {
-  Runtime(Plan chosen, Placement where, c10::Device own_device, Mesh groups)
-      : plan(std::move(chosen)),
+  Runtime(JobConfig chosen, Placement where, c10::Device own_device, Mesh groups)
+      : config(std::move(chosen)),
         placement(where),
         device(own_device),
-        policy(policy_of(plan.precision)),
+        policy(policy_of(config.precision)),
         mesh(std::move(groups)),
-        models(mesh, plan.sharding, device, policy.autocast),
-        loss_check(policy.scales_loss ? NonFiniteLoss("ignore") : plan.non_finite_loss, mesh, device) {
-    if (policy.scales_loss) scaler.emplace(plan.loss_scaling, device);
+        models(mesh, config.sharding, device, policy.autocast),
+        loss_check(policy.scales_loss ? NonFiniteLoss("ignore") : config.non_finite_loss, mesh, device) {
+    if (policy.scales_loss) scaler.emplace(config.loss_scaling, device);
   }
 
-  Plan plan;
+  JobConfig config;
   Placement placement;
   c10::Device device;
   PrecisionPolicy policy;

@@ -24,8 +24,8 @@ constexpr std::size_t kDefaultBucketBytes = std::size_t{8} << 20;
 
 std::size_t bucket_bytes_for(const detail::Runtime& job, const ModuleOptions& options) {
   if (options.bucket_bytes) return *options.bucket_bytes;
-  if (!job.plan.bucket_elements) return kDefaultBucketBytes;
-  return *job.plan.bucket_elements * c10::elementSize(job.policy.weights.value_or(at::kFloat));
+  if (!job.config.bucket_elements) return kDefaultBucketBytes;
+  return *job.config.bucket_elements * c10::elementSize(job.policy.weights.value_or(at::kFloat));
 }
 
 /// Reusing freed blocks saves page faults, but blocks of a weight's size then fragment the heap, by up to twice what a
@@ -35,7 +35,7 @@ void tune_heap(detail::Runtime& job, bool size_is_known) {
   constexpr std::size_t kSmallModelBytes = std::size_t{64} << 20;
   std::size_t bytes = 0;
   for (const at::Tensor& parameter : job.models.parameters()) bytes += parameter.nbytes();
-  const bool can_afford = !job.plan.sharding.shards_optimizer() || (size_is_known && bytes <= kSmallModelBytes);
+  const bool can_afford = !job.config.sharding.shards_optimizer() || (size_is_known && bytes <= kSmallModelBytes);
   platform::keep_freed_memory(can_afford ? 32 << 20 : 1 << 20);
   set_host_caching(can_afford ? HostCaching::kAll : HostCaching::kSmallBlocks, job.placement.local_size);
 }
@@ -88,7 +88,7 @@ void share_initial_values(Group& world, Spill& spill, std::vector<at::Tensor> va
 void Fabric::setup_model(const std::function<ModelPointer()>& get_model, bool builds, const ModuleOptions& options,
                          CallSite site) try {
   detail::Runtime& job = *runtime_;
-  const bool shards_parameters = job.plan.sharding.shards_parameters();
+  const bool shards_parameters = job.config.sharding.shards_parameters();
   const std::size_t bucket_bytes = bucket_bytes_for(job, options);
   tune_heap(job, /*size_is_known=*/false);
   Group alone;

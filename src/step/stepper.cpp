@@ -33,7 +33,7 @@ struct Stepper::State {
     if (!parameters->refresh(optimizer)) return;
     const auto any = [&](const auto& test) { return std::ranges::any_of(parameters->parameters(), test); };
     if (!elementwise &&
-        (runtime->plan.sharding.shards_optimizer() || any([](const auto& p) { return p->divided.has_value(); }))) {
+        (runtime->config.sharding.shards_optimizer() || any([](const auto& p) { return p->divided.has_value(); }))) {
       refuse_to_shard(optimizer);
     }
     if (fused_step == nullptr && any([](const auto& p) { return p->tensor.scalar_type() == at::kHalf; })) {
@@ -68,7 +68,7 @@ struct Stepper::State {
     constexpr int kCheckedSteps = 2;
     if (runtime->device.is_cpu() || steps_taken < kCheckedSteps) require_undivided_gradients_agree(*parameters);
     steps_taken = std::min(steps_taken + 1, kCheckedSteps);
-    if (runtime->plan.max_gradient_norm) clip(*parameters, {.max_norm = runtime->plan.max_gradient_norm}, {});
+    if (runtime->config.max_gradient_norm) clip(*parameters, {.max_norm = runtime->config.max_gradient_norm}, {});
     return true;
   }
 
@@ -99,7 +99,7 @@ struct Stepper::State {
 
   /// Only a warning: a step may need several passes for each batch, and an epoch may end early.
   void check_accumulation() {
-    const auto declared = runtime->plan.for_the_loop.accumulation_steps;
+    const auto declared = runtime->config.deepspeed.accumulation_steps;
     if (!declared || !passes_at_last_step) return;
     const std::int64_t passes =
         runtime->backward_passes - std::exchange(*passes_at_last_step, runtime->backward_passes);
@@ -121,7 +121,7 @@ Stepper::Stepper(const std::shared_ptr<Runtime>& runtime, torch::optim::Optimize
                                          .elementwise = elementwise,
                                          .spoiled_steps = runtime->loss_check.now(),
                                          .passes_at_last_step = runtime->backward_passes});
-  if (const auto& declared = runtime->plan.for_the_loop.optimizer) check_against_declared(optimizer, *declared);
+  if (const auto& declared = runtime->config.deepspeed.optimizer) check_against_declared(optimizer, *declared);
   state_->refresh(optimizer);
   runtime->optimizers.push_back(state_->parameters);
 }
@@ -172,7 +172,7 @@ torch::Tensor Stepper::step(torch::optim::Optimizer& optimizer, const Closure& c
     at::Tensor result = own_step(nullptr);
     if (!closure) loss = std::move(result);
   };
-  if (state.runtime->plan.sharding.shards_optimizer()) {
+  if (state.runtime->config.sharding.shards_optimizer()) {
     step_on_shards(optimizer, *state.parameters, update);
   } else {
     update();
@@ -194,7 +194,7 @@ bool Stepper::tolerates_skips() const { return state_->runtime->scaler || !state
 
 void Stepper::require_whole_state(const torch::optim::Optimizer& optimizer) const {
   settle_step_counts(optimizer);
-  if (state_->runtime->plan.sharding.shards_optimizer() && !lists_pieces(optimizer)) {
+  if (state_->runtime->config.sharding.shards_optimizer() && !lists_pieces(optimizer)) {
     throw UsageError(
         "[optimizer] torch::save and torch::load cannot handle this optimizer: each rank has a shard of its state. "
         "Use fabric.save and fabric.load.");

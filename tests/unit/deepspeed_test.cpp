@@ -19,7 +19,7 @@ struct UnitDeepSpeed : ::testing::Test {
 
   ::testing::AssertionResult is_refused(const std::string& text, std::initializer_list<std::string> parts,
                                         const Options& options = {}) {
-    return throws<UsageError>([&] { make_plan(with_file(text, options), 2); }, parts);
+    return throws<UsageError>([&] { resolve_config(with_file(text, options), 2); }, parts);
   }
 
   /// Whether each of some steps with this gradient was skipped.
@@ -50,27 +50,27 @@ TEST_F(UnitDeepSpeed, NamesResolveAsInFabric) {
 }
 
 TEST_F(UnitDeepSpeed, ReadsAFileAsWindowsSavesIt) {
-  const Plan plan = make_plan(with_file("\xEF\xBB\xBF{\r\n"
-                                        R"(
+  const JobConfig config = resolve_config(with_file("\xEF\xBB\xBF{\r\n"
+                                                    R"(
       "train_batch_size": 6.4e1, "train_micro_batch_size_per_gpu": 8, "gradient_accumulation_steps": "auto",
       "gradient_clipping": 0.5, "bf16": {"enabled": true}, "fp16": {"enabled": "auto"}, "steps_per_print": 10,
       "optimizer": {"type": "AdamW", "params": {"lr": 3e-4, "betas": [0.9, 0.95], "eps": "auto"}},
       "scheduler": {"type": "WarmupLR", "params": {"warmup_num_steps": 100}},
       "zero_optimization": {"stage": 3, "reduce_bucket_size": 2e8, "stage3_prefetch_bucket_size": 5e7,
                             "offload_optimizer": {"device": "cpu", "pin_memory": true}})"
-                                        "\r\n}\r\n"),
-                              2);
-  EXPECT_EQ(plan.sharding, (Sharding{3, true, false}));
-  EXPECT_EQ(plan.precision, "bf16-mixed");
-  EXPECT_EQ(plan.bucket_elements, 50'000'000);
-  EXPECT_EQ(plan.max_gradient_norm, 0.5);
-  EXPECT_EQ(plan.for_the_loop.global_batch_size, 64);
-  EXPECT_EQ(plan.for_the_loop.accumulation_steps, 4);
-  EXPECT_EQ(plan.for_the_loop.optimizer->params,
+                                                    "\r\n}\r\n"),
+                                          2);
+  EXPECT_EQ(config.sharding, (Sharding{3, true, false}));
+  EXPECT_EQ(config.precision, "bf16-mixed");
+  EXPECT_EQ(config.bucket_elements, 50'000'000);
+  EXPECT_EQ(config.max_gradient_norm, 0.5);
+  EXPECT_EQ(config.deepspeed.global_batch_size, 64);
+  EXPECT_EQ(config.deepspeed.accumulation_steps, 4);
+  EXPECT_EQ(config.deepspeed.optimizer->params,
             (std::map<std::string, double>{{"lr", 3e-4}, {"betas.0", 0.9}, {"betas.1", 0.95}}));
-  EXPECT_EQ(plan.for_the_loop.scheduler->params.at("warmup_num_steps"), 100);
+  EXPECT_EQ(config.deepspeed.scheduler->params.at("warmup_num_steps"), 100);
   EXPECT_TRUE(
-      contains(plan.notices.back(), {"no effect: steps_per_print, zero_optimization.offload_optimizer.pin_memory."}));
+      contains(config.notices.back(), {"no effect: steps_per_print, zero_optimization.offload_optimizer.pin_memory."}));
 }
 
 TEST_F(UnitDeepSpeed, BadFilesAreNamedByLineOrKey) {
@@ -82,8 +82,8 @@ TEST_F(UnitDeepSpeed, BadFilesAreNamedByLineOrKey) {
   EXPECT_TRUE(is_refused(R"({"zero_optimization": {"stage": 4}})", {"zero_optimization.stage", "0 to 3"}));
   EXPECT_TRUE(is_refused(R"({"gradient_clipping": "1.0"})", {"gradient_clipping", "\"1.0\""}));
   EXPECT_TRUE(is_refused(R"({"zero_optimization": {"stage": 3, "offload_param": {"device": "nvme"}}})", {"nvme"}));
-  EXPECT_TRUE(
-      throws<UsageError>([] { make_plan({.deepspeed_config = "absent.json"}, 1); }, {"absent.json", "No such file"}));
+  EXPECT_TRUE(throws<UsageError>([] { resolve_config({.deepspeed_config = "absent.json"}, 1); },
+                                 {"absent.json", "No such file"}));
 }
 
 TEST_F(UnitDeepSpeed, ContradictionsAreErrors) {

@@ -57,7 +57,7 @@ class ShardedGradients final : public GradientStore, MarkedStorage {
     entry.in_flat = entry.arrived = true;
   }
 
-  [[nodiscard]] bool has_news(const Parameter& parameter) const override {
+  [[nodiscard]] bool has_gradient(const Parameter& parameter) const override {
     return entries_[bucket_.index_of(parameter)].arrived;
   }
 
@@ -78,10 +78,10 @@ class ShardedGradients final : public GradientStore, MarkedStorage {
 
   void release_input() override { inputs_in_use_.clear(); }
 
-  void finish(std::span<const std::int32_t> news_anywhere) override {
+  void finish(std::span<const std::int32_t> has_gradient_anywhere) override {
     for (std::size_t index = 0; index < entries_.size(); ++index) {
       Entry& entry = entries_[index];
-      const bool grew = reduced_ && !news_anywhere.empty() && news_anywhere[index] != 0;
+      const bool grew = reduced_ && !has_gradient_anywhere.empty() && has_gradient_anywhere[index] != 0;
       if (entry.had_gradient || grew) bucket_.parameters()[index].tensor.mutable_grad() = entry.token;
       entry = {entry.token};
     }
