@@ -49,6 +49,13 @@ def parse_command(command: str) -> Compilation:
     return compilation
 
 
+def members(source: Path) -> list[Path]:
+    """The sources that the build compiles through `source`: several, if cmake/Unity.cmake wrote it."""
+    if source.parent.suffix != ".units":
+        return [source]
+    return [source.parent / name for name in INCLUDE.findall(source.read_text(encoding="utf-8"))]
+
+
 def project_files(source: Path, flags: list[str]) -> set[Path]:
     """`source` and every project header that it might include, whichever way its #if lines go."""
     folders = [Path(flag.removeprefix("-I")) for flag in flags if flag.startswith("-I")]
@@ -73,7 +80,11 @@ class Tidy:
     @functools.cached_property
     def compilations(self) -> dict[Path, Compilation]:
         entries = json.loads((self.build / "compile_commands.json").read_text(encoding="utf-8"))
-        return {Path(entry["file"]).resolve(): parse_command(entry["command"]) for entry in entries}
+        return {
+            source.resolve(): parse_command(entry["command"])
+            for entry in entries
+            for source in members(Path(entry["file"]))
+        }
 
     def compilation(self, source: Path) -> Compilation:
         return self.compilations.get(source.resolve(), Compilation())

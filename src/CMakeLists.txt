@@ -1,40 +1,47 @@
-file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
-list(FILTER sources EXCLUDE REGEX "/(nccl/[a-z]+|platform_[a-z]+)\\.cpp$")
-target_sources(heddle PRIVATE ${sources} os/platform_$<IF:$<PLATFORM_ID:Darwin>,macos,linux>.cpp)
+target_precompile_headers(heddle PRIVATE <torch/nn/module.h> <torch/optim/optimizer.h>)
+
+# Files that are chosen by platform, or that need flags of their own, come before the folders that hold them.
+set_property(TARGET heddle PROPERTY HEDDLE_TAKEN ${CMAKE_CURRENT_SOURCE_DIR}/os/platform_macos.cpp)
+if(APPLE)
+  set_property(TARGET heddle PROPERTY HEDDLE_TAKEN ${CMAKE_CURRENT_SOURCE_DIR}/os/platform_linux.cpp)
+endif()
 
 heddle_find_nccl_headers(nccl_includes)
 if(nccl_includes)
-  target_sources(heddle PRIVATE comm/nccl/present.cpp)
   list(TRANSFORM nccl_includes PREPEND -isystem)
-  set_source_files_properties(comm/nccl/present.cpp TARGET_DIRECTORY heddle
-                              PROPERTIES COMPILE_OPTIONS "-DUSE_C10D_NCCL;${nccl_includes}" SKIP_PRECOMPILE_HEADERS ON)
+  heddle_unit(heddle nccl comm/nccl/present.cpp PLAIN OPTIONS -DUSE_C10D_NCCL ${nccl_includes})
+  set_property(TARGET heddle APPEND PROPERTY HEDDLE_TAKEN ${CMAKE_CURRENT_SOURCE_DIR}/comm/nccl/absent.cpp)
 else()
-  target_sources(heddle PRIVATE comm/nccl/absent.cpp)
+  set_property(TARGET heddle APPEND PROPERTY HEDDLE_TAKEN ${CMAKE_CURRENT_SOURCE_DIR}/comm/nccl/present.cpp)
 endif()
 
-target_precompile_headers(heddle PRIVATE <torch/nn/module.h> <torch/optim/optimizer.h>)
-
-set_source_files_properties(comm/gloo_network.cpp TARGET_DIRECTORY heddle
-                            PROPERTIES INCLUDE_DIRECTORIES ${CMAKE_CURRENT_SOURCE_DIR}/comm/gloo_shim)
 # The hot loops that are Heddle's own. GCC vectorises them only at -O3.
-set_source_files_properties(comm/combine.cpp checkpoint/value_check.cpp TARGET_DIRECTORY heddle
-                            PROPERTIES COMPILE_OPTIONS $<$<NOT:$<CONFIG:Debug>>:-O3> SKIP_PRECOMPILE_HEADERS ON)
-
-set_source_files_properties(
-  cpu/batch_norm.cpp cpu/patches.cpp cpu/product_panel.cpp cpu/transpose.cpp optim/cpu_adam.cpp
-  TARGET_DIRECTORY heddle
-  PROPERTIES COMPILE_OPTIONS "$<$<NOT:$<CONFIG:Debug>>:-O3>;-fno-math-errno;-ffp-contract=off" SKIP_PRECOMPILE_HEADERS ON)
+set(vectorise $<$<NOT:$<CONFIG:Debug>>:-O3>)
+heddle_unit(heddle loops comm/combine.cpp checkpoint/value_check.cpp PLAIN OPTIONS ${vectorise})
+heddle_unit(heddle kernels cpu/batch_norm.cpp cpu/patches.cpp cpu/product_panel.cpp cpu/transpose.cpp optim/cpu_adam.cpp
+            PLAIN OPTIONS ${vectorise} -fno-math-errno -ffp-contract=off)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(avx2 -mavx2)
+endif()
+heddle_unit(heddle avx2 checkpoint/format/checksum_avx2.cpp PLAIN OPTIONS ${avx2})
 
 # Without NDEBUG, RecordFunction's header asserts on a field that a release LibTorch does not have.
-set_source_files_properties(logging/count_flops.cpp TARGET_DIRECTORY heddle PROPERTIES COMPILE_DEFINITIONS NDEBUG SKIP_PRECOMPILE_HEADERS ON)
-
-# These use no tensors, and compile faster without LibTorch's headers.
-file(GLOB plain CONFIGURE_DEPENDS checkpoint/format/*.cpp cluster/*.cpp launch/*.cpp cpu/block_cache.cpp logging/log_file.cpp os/socket.cpp os/platform*.cpp)
-set_source_files_properties(${plain} TARGET_DIRECTORY heddle PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
-
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  set_source_files_properties(checkpoint/format/checksum_avx2.cpp TARGET_DIRECTORY heddle PROPERTIES COMPILE_OPTIONS -mavx2)
+if(NOT CMAKE_BUILD_TYPE STREQUAL "Release" OR NOT CMAKE_CXX_FLAGS_RELEASE MATCHES "-DNDEBUG")
+  heddle_unit(heddle flops logging/count_flops.cpp PLAIN OPTIONS -DNDEBUG)
 endif()
+
+# These use no tensors. They compile faster without LibTorch's headers, and while those are being precompiled.
+heddle_unit(heddle format checkpoint/format/*.cpp PLAIN)
+heddle_unit(heddle os base/*.cpp os/*.cpp PLAIN)
+foreach(folder config cluster launch)
+  heddle_unit(heddle ${folder} ${folder}/*.cpp PLAIN)
+endforeach()
+
+heddle_unit(heddle comm comm/*.cpp OPTIONS -I${CMAKE_CURRENT_SOURCE_DIR}/comm/gloo_shim)
+foreach(folder checkpoint compat cpu data device fabric graph logging optim parallel precision state step)
+  heddle_unit(heddle ${folder} ${folder}/*.cpp)
+endforeach()
+heddle_unit(heddle rest *.cpp)
 
 # Headers only, and not linked, so that users of the static library need neither.
 heddle_require(xxHash)

@@ -12,7 +12,7 @@
 namespace heddle::checkpoint {
 namespace {
 
-constexpr std::size_t kBufferBytes = std::size_t{256} << 10;  // hashed while it is in the core's cache
+constexpr std::size_t kHashedBytes = std::size_t{256} << 10;  // hashed while it is in the core's cache
 
 /// Calls `work(from, to)` on shares of a range on as many threads as LibTorch has.
 /// `at::parallel_for` would use one, as Heddle is not compiled with OpenMP.
@@ -91,7 +91,7 @@ void verify_file(const fs::path& folder, const DataFile& file, std::size_t index
   }
   const auto blocks = static_cast<std::int64_t>((file.checksums.size() + count - 1 - index) / count);
   in_parallel(blocks, [&](std::int64_t from, std::int64_t to) {
-    std::string buffer(std::min<std::uint64_t>(kBufferBytes, file.bytes), '\0');
+    std::string buffer(std::min<std::uint64_t>(kHashedBytes, file.bytes), '\0');
     for (std::int64_t turn = from; turn < to; ++turn) verify_block(opened, file, index + (turn * count), buffer);
   });
 }

@@ -198,17 +198,17 @@ std::string total_size_of(std::span<const at::Tensor> tensors) {
 void copy_from_rank_zero(Group& group, std::span<const at::Tensor> tensors) {
   if (group.size() == 1) return;
   constexpr std::size_t kMessageBytes = std::size_t{1} << 20;
-  struct Message {
+  struct Parcel {
     std::vector<at::Tensor> tensors;
     std::size_t bytes = 0;
   };
-  std::map<std::pair<c10::ScalarType, c10::DeviceType>, Message> messages;
+  std::map<std::pair<c10::ScalarType, c10::DeviceType>, Parcel> messages;
   for (at::Tensor tensor : tensors) {
     if (tensor.numel() == 0 || tensor.layout() != at::kStrided) continue;
     for (std::int64_t dim = 0; dim < tensor.dim(); ++dim) {
       if (tensor.stride(dim) == 0) tensor = tensor.variable_data().narrow(dim, 0, 1);  // expanded: not writable
     }
-    Message& message = messages[{tensor.scalar_type(), tensor.device().type()}];
+    Parcel& message = messages[{tensor.scalar_type(), tensor.device().type()}];
     if (message.bytes > 0 && message.bytes + tensor.nbytes() > kMessageBytes) {
       copy_packed(group, std::exchange(message, {}).tensors);
     }

@@ -10,7 +10,7 @@ namespace {
 
 using torch::autograd::Engine;
 
-thread_local const SavedTensorScope::Make* innermost = nullptr;
+thread_local const SavedTensorScope::Make* innermost_hooks = nullptr;
 
 /// Leaves the work to LibTorch's engine, because device threads start once per process, for whichever runs first.
 /// The parameters of `execute` vary by version.
@@ -24,7 +24,7 @@ struct DelegatingEngine<Result (Engine::*)(Args...)> : Engine {
 // LibTorch's own stack of these hooks holds Python objects. In C++, the only way in is to be the engine.
 struct HookedEngine final : DelegatingEngine<decltype(&Engine::execute)> {
   std::unique_ptr<torch::autograd::SavedVariableHooks> get_default_saved_variable_hooks() override {
-    return innermost != nullptr ? (*innermost)() : nullptr;
+    return innermost_hooks != nullptr ? (*innermost_hooks)() : nullptr;
   }
 
   static Engine& instance() {
@@ -44,11 +44,11 @@ void install_engine() {
 
 }  // namespace
 
-SavedTensorScope::SavedTensorScope(Make make) : make_(std::move(make)), outer_(innermost) {
+SavedTensorScope::SavedTensorScope(Make make) : make_(std::move(make)), outer_(innermost_hooks) {
   install_engine();
-  innermost = &make_;
+  innermost_hooks = &make_;
 }
 
-SavedTensorScope::~SavedTensorScope() { innermost = outer_; }
+SavedTensorScope::~SavedTensorScope() { innermost_hooks = outer_; }
 
 }  // namespace heddle

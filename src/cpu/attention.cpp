@@ -16,7 +16,7 @@ namespace {
 constexpr std::int64_t kLongSequence = 192;
 
 /// Each of the inputs is [batch, heads, positions, features].
-std::optional<std::tuple<at::Tensor, at::Tensor, at::Tensor>> backward(
+std::optional<std::tuple<at::Tensor, at::Tensor, at::Tensor>> attention_backward(
     const at::Tensor& gradient, const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
     const at::Tensor& output, const at::Tensor& log_sums, double dropout, bool is_causal,
     const std::optional<at::Tensor>& mask, std::optional<double> given_scale) {
@@ -49,7 +49,7 @@ std::optional<std::tuple<at::Tensor, at::Tensor, at::Tensor>> backward(
 }  // namespace
 
 void reroute_attention() {
-  reroute<at::_ops::_scaled_dot_product_flash_attention_for_cpu_backward, Tuning::kAttention, &backward>();
+  reroute<at::_ops::_scaled_dot_product_flash_attention_for_cpu_backward, Tuning::kAttention, &attention_backward>();
 }
 
 }  // namespace heddle

@@ -13,7 +13,7 @@
 namespace heddle {
 namespace {
 
-constexpr std::int64_t kLeastPerThread = 1 << 14;  // elements
+constexpr std::int64_t kLeastMovedPerThread = 1 << 14;  // elements
 constexpr std::int64_t kPadding = -1;
 
 /// For each tap and output position, the pixel that the tap meets there.
@@ -69,7 +69,7 @@ at::Tensor transposed(const at::Tensor& tensor, std::int64_t rows, c10::IntArray
   auto* to = static_cast<std::byte*>(result.mutable_data_ptr());
   const std::int64_t across = (columns + kStrip - 1) / kStrip;
   const std::int64_t blocks = across * ((rows + kStrip - 1) / kStrip);
-  in_parallel(blocks, 1 + (kLeastPerThread * blocks / tensor.numel()), [&](std::int64_t first, std::int64_t end) {
+  in_parallel(blocks, 1 + (kLeastMovedPerThread * blocks / tensor.numel()), [&](std::int64_t first, std::int64_t end) {
     for (std::int64_t block = first; block < end; ++block) {
       const std::int64_t row = block / across * kStrip;
       const std::int64_t column = block % across * kStrip;
@@ -89,19 +89,20 @@ at::Tensor Patches::gather(const at::Tensor& images) const {
   const std::int64_t run = samples * images.element_size();
   const auto* from = static_cast<const std::byte*>(planes.const_data_ptr());
   auto* const runs = static_cast<std::byte*>(matrix.mutable_data_ptr());
-  in_parallel(channels, 1 + (kLeastPerThread * channels / matrix.numel()), [&](std::int64_t first, std::int64_t end) {
-    std::byte* to = runs + (first * std::ssize(pixels) * run);
-    for (std::int64_t channel = first; channel < end; ++channel) {
-      for (const std::int64_t pixel : pixels) {
-        if (pixel == kPadding) {
-          std::memset(to, 0, run);
-        } else {
-          std::memcpy(to, from + (((channel * input[0] * input[1]) + pixel) * run), run);
-        }
-        to += run;
-      }
-    }
-  });
+  in_parallel(channels, 1 + (kLeastMovedPerThread * channels / matrix.numel()),
+              [&](std::int64_t first, std::int64_t end) {
+                std::byte* to = runs + (first * std::ssize(pixels) * run);
+                for (std::int64_t channel = first; channel < end; ++channel) {
+                  for (const std::int64_t pixel : pixels) {
+                    if (pixel == kPadding) {
+                      std::memset(to, 0, run);
+                    } else {
+                      std::memcpy(to, from + (((channel * input[0] * input[1]) + pixel) * run), run);
+                    }
+                    to += run;
+                  }
+                }
+              });
   return matrix;
 }
 
@@ -112,12 +113,13 @@ at::Tensor Patches::scatter(const at::Tensor& matrix) const {
     const std::vector<std::int64_t> pixels = pixels_met(*this);
     planes = at::detail::empty_cpu({channels, plane}, at::kFloat);
     float* const sums = planes.mutable_data_ptr<float>();
-    in_parallel(channels, 1 + (kLeastPerThread * channels / matrix.numel()), [&](std::int64_t first, std::int64_t end) {
-      for (std::int64_t channel = first; channel < end; ++channel) {
-        std::fill_n(sums + (channel * plane), plane, 0.0F);
-        add_runs(matrix, channel * std::ssize(pixels) * samples, pixels, samples, sums + (channel * plane));
-      }
-    });
+    in_parallel(channels, 1 + (kLeastMovedPerThread * channels / matrix.numel()),
+                [&](std::int64_t first, std::int64_t end) {
+                  for (std::int64_t channel = first; channel < end; ++channel) {
+                    std::fill_n(sums + (channel * plane), plane, 0.0F);
+                    add_runs(matrix, channel * std::ssize(pixels) * samples, pixels, samples, sums + (channel * plane));
+                  }
+                });
     planes = planes.to(matrix.scalar_type());
   }
   return transposed(planes, planes.numel() / samples, {samples, channels, input[0], input[1]});

@@ -17,15 +17,15 @@
 namespace heddle {
 namespace {
 
-[[noreturn]] void refuse(const auto&... parts) { throw UsageError(concat("[gather_in_order] ", parts...)); }
+[[noreturn]] void refuse_gather(const auto&... parts) { throw UsageError(concat("[gather_in_order] ", parts...)); }
 
 /// Undefined if there are no batches.
 at::Tensor join_batches(const std::vector<at::Tensor>& batches) {
   for (const at::Tensor& batch : batches) {
     if (!batch.defined() || batch.dim() == 0 || batch.layout() != at::kStrided)
-      refuse("Each batch needs a dense tensor with a row for each sample.");
+      refuse_gather("Each batch needs a dense tensor with a row for each sample.");
     if (batch.sizes().slice(1) != batches[0].sizes().slice(1) || batch.dtype() != batches[0].dtype())
-      refuse("The rows of ", describe(batches[0]), " and ", describe(batch), " differ. Pad them to one shape.");
+      refuse_gather("The rows of ", describe(batches[0]), " and ", describe(batch), " differ. Pad them to one shape.");
   }
   return batches.empty() ? at::Tensor() : at::cat(batches).detach();
 }
@@ -42,8 +42,8 @@ at::Tensor common_form(Group& group, const at::Tensor& own, c10::Device device) 
   if (first == group.size()) return at::empty({0});
   for (int rank = 0; rank < group.size(); ++rank) {
     if (!forms[rank].empty() && forms[rank] != forms[first])
-      refuse("Rank ", first, " has ", names[first], ", and rank ", rank, " has ", names[rank],
-             ". Their rows must be alike.");
+      refuse_gather("Rank ", first, " has ", names[first], ", and rank ", rank, " has ", names[rank],
+                    ". Their rows must be alike.");
   }
   std::istringstream words(forms[first]);
   int dtype = 0;
@@ -65,7 +65,8 @@ at::Tensor gather_in_order(Group& group, const std::optional<std::vector<std::in
     indices.resize(own.defined() ? own.size(0) : 0);
     std::iota(indices.begin(), indices.end(), 0);
     if (samples && samples->size() != indices.size())
-      refuse("There are ", indices.size(), " rows for the ", samples->size(), " samples of the loader's last pass.");
+      refuse_gather("There are ", indices.size(), " rows for the ", samples->size(),
+                    " samples of the loader's last pass.");
     if (samples) indices = *samples;
   });
   if (failure) std::rethrow_exception(failure);
@@ -87,8 +88,8 @@ at::Tensor gather_in_order(Group& group, const std::optional<std::vector<std::in
   indices.clear();
   for (const auto& [sample, row] : row_of_sample) {
     if (sample != std::ssize(indices)) {
-      refuse("The loader's last pass left out sample ", indices.size(), ", so later rows would be out of place. ",
-             "Gather after a whole pass, without drop_last.");
+      refuse_gather("The loader's last pass left out sample ", indices.size(),
+                    ", so later rows would be out of place. ", "Gather after a whole pass, without drop_last.");
     }
     indices.push_back(row);
   }

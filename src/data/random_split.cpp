@@ -12,12 +12,12 @@
 namespace heddle::detail {
 namespace {
 
-[[noreturn]] void refuse(const auto&... parts) { throw UsageError(concat("[random_split] ", parts...)); }
+[[noreturn]] void refuse_split(const auto&... parts) { throw UsageError(concat("[random_split] ", parts...)); }
 
 /// As in Python: rounded down, with what is left over dealt out from the first part on. A share of 0 stays empty.
 std::vector<std::size_t> counts_for(const std::vector<double>& fractions, std::size_t size) {
   const double sum = std::accumulate(fractions.begin(), fractions.end(), 0.0);
-  if (std::abs(sum - 1) > 1e-6) refuse("The fractions must sum to 1, and sum to ", sum, ".");
+  if (std::abs(sum - 1) > 1e-6) refuse_split("The fractions must sum to 1, and sum to ", sum, ".");
   std::vector<std::size_t> counts;
   std::size_t left = size;
   for (const double fraction : fractions) {
@@ -29,7 +29,7 @@ std::vector<std::size_t> counts_for(const std::vector<double>& fractions, std::s
   }
   for (std::size_t part = 0; part < counts.size(); ++part) {
     if (counts[part] == 0 && fractions[part] > 0) {
-      refuse("A fraction of ", fractions[part], " of ", size, " samples is empty. Give counts instead.");
+      refuse_split("A fraction of ", fractions[part], " of ", size, " samples is empty. Give counts instead.");
     }
   }
   return counts;
@@ -38,7 +38,8 @@ std::vector<std::size_t> counts_for(const std::vector<double>& fractions, std::s
 std::vector<std::size_t> checked_counts(const std::vector<double>& counts, std::size_t size) {
   const double sum = std::accumulate(counts.begin(), counts.end(), 0.0);
   if (sum != static_cast<double>(size)) {
-    refuse("The counts must sum to the dataset's ", size, " samples. For proportions, give fractions: {0.9, 0.1}.");
+    refuse_split("The counts must sum to the dataset's ", size,
+                 " samples. For proportions, give fractions: {0.9, 0.1}.");
   }
   return {counts.begin(), counts.end()};
 }
@@ -47,9 +48,9 @@ std::vector<std::size_t> checked_counts(const std::vector<double>& counts, std::
 
 std::vector<SampleIndices> split_indices(std::optional<std::size_t> size, const std::vector<double>& shares,
                                          bool are_fractions, std::uint64_t seed) {
-  if (!size) refuse("The dataset's size() returns no value, so its samples cannot be dealt out.");
+  if (!size) refuse_split("The dataset's size() returns no value, so its samples cannot be dealt out.");
   for (const double share : shares) {
-    if (share < 0 || std::isnan(share)) refuse("A share is ", share, ". Each must be 0 or more.");
+    if (share < 0 || std::isnan(share)) refuse_split("A share is ", share, ". Each must be 0 or more.");
   }
   // No loader reaches this epoch, so none repeats the order.
   const SampleIndices order = shuffled_order(*size, seed, std::numeric_limits<std::uint64_t>::max());

@@ -9,7 +9,7 @@
 namespace heddle {
 namespace {
 
-constexpr std::int64_t kLeastPerThread = 1 << 14;  // elements
+constexpr std::int64_t kLeastUpdatedPerThread = 1 << 14;  // elements
 
 HEDDLE_VECTORISED void update(const AdamArrays& arrays, std::int64_t first, std::int64_t end,
                               const AdamSettings& settings) {
@@ -40,7 +40,7 @@ HEDDLE_VECTORISED void update(const AdamArrays& arrays, std::int64_t first, std:
 void update_adam_on_cpu(std::span<const AdamArrays> parameters, const AdamSettings& settings) {
   std::int64_t elements = 0;
   for (const AdamArrays& arrays : parameters) elements += arrays.elements;
-  in_parallel(elements, kLeastPerThread, [&](std::int64_t first, std::int64_t end) {
+  in_parallel(elements, kLeastUpdatedPerThread, [&](std::int64_t first, std::int64_t end) {
     for (const AdamArrays& arrays : parameters) {
       if (first < arrays.elements && end > 0)
         update(arrays, std::max<std::int64_t>(first, 0), std::min(end, arrays.elements), settings);

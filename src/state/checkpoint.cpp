@@ -9,6 +9,7 @@
 #include "checkpoint/writer.h"
 #include "state/job_state.h"
 #include "state/restore.h"
+#include "state/snapshot.h"
 #include "step/runtime.h"
 
 namespace heddle {

@@ -1,7 +1,7 @@
 #pragma once
 
 // LibTorch ships ProcessGroupGloo.hpp without the Gloo headers it includes. That class holds Gloo's types only through
-// smart pointers, so declaring what its inline members mention leaves its layout intact. Only gloo_network.cpp sees
+// smart pointers, so declaring what its inline members mention leaves its layout intact. Only gloo_network.cpp uses
 // this folder, and it must never use GlooStore or those inline members.
 
 #include <chrono>
