@@ -62,7 +62,7 @@ TEST_F(Hosts, SendEachGradientOnceOnTheChosenInterfaceAndHalfIfCompressed) {
                                             {"HEDDLE_GRADIENT_COMPRESSION=fp16 HEDDLE_STRATEGY=zero2", 0.75}}) {
     const Run compressed = run(variables);
     EXPECT_NEAR(compressed.gradients_sent, expected, 0.1);
-    EXPECT_NEAR(compressed.loss, exact.loss, 0.1 * exact.loss);
+    EXPECT_NEAR(compressed.loss, exact.loss, 0.02 * exact.loss);
   }
   EXPECT_LT(bytes_sent(2, "eth0"), kGradientBytes);
 }

@@ -63,8 +63,12 @@ TEST(Scripts, TrainFromAFileAsTheSameModelInCppDoes) {
 }
 
 TEST(Scripts, LearnUnderEveryPrecision) {
-  for (const std::string precision : {"64-true", "16-mixed", "bf16-mixed", "16-true", "bf16-true"}) {
-    auto fabric = launch_job(precision);
+  for (const auto& [precision, tolerance] : {std::pair("64-true", 1e-5),
+                                             {"16-mixed", 2e-3},
+                                             {"bf16-mixed", 0.015},
+                                             {"16-true", 2e-3},
+                                             {"bf16-true", 0.015}}) {
+    auto fabric = launch_job(std::string(precision));
     auto model = fabric.setup(heddle::nn::ScriptModule(make_script()));
     auto optimizer = fabric.setup(torch::optim::SGD(model->parameters(), 1));
     auto plain = make_mlp();
@@ -73,8 +77,8 @@ TEST(Scripts, LearnUnderEveryPrecision) {
     torch::optim::SGD(plain->parameters(), 1).step();
     fabric.backward(loss_of(model, own_rows(fabric, joined)));
     optimizer.step();
-    EXPECT_TRUE(near(model(fabric.to_device(joined.data)), plain->forward(joined.data), 0.02)) << precision;
-    EXPECT_FALSE(near(make_mlp()->forward(joined.data), plain->forward(joined.data), 0.04)) << "the step must show";
+    EXPECT_TRUE(near(model(fabric.to_device(joined.data)), plain->forward(joined.data), tolerance)) << precision;
+    EXPECT_FALSE(near(make_mlp()->forward(joined.data), plain->forward(joined.data), 0.15)) << "the step must show";
   }
 }
 
@@ -93,7 +97,7 @@ TEST(Scripts, RunOtherMethodsUnderAutocast) {
     EXPECT_EQ(std::get<0>(results).scalar_type(), torch::kBFloat16);
     return results;
   });
-  EXPECT_TRUE(near(once, make_mlp()[0]->as<torch::nn::Linear>()->forward(input), 0.05));
+  EXPECT_TRUE(near(once, make_mlp()[0]->as<torch::nn::Linear>()->forward(input), 0.015));
   EXPECT_TRUE(near(twice, 2 * once, 0));
 }
 

@@ -33,7 +33,7 @@ struct Parity : ::testing::TestWithParam<ModuleOptions> {
       optimizer.step();
     }
     EXPECT_TRUE(all_near(weights_of(fabric, model), plain->parameters()));
-    EXPECT_FALSE(all_near(weights_of(fabric, model), make_model()->parameters())) << "nothing was learned";
+    EXPECT_FALSE(all_near(weights_of(fabric, model), make_model()->parameters(), 1e-3)) << "nothing was learned";
   }
 };
 

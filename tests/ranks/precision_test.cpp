@@ -13,26 +13,27 @@ struct Expected {
   torch::ScalarType weights;
   torch::ScalarType arithmetic;
   torch::ScalarType outputs;
-  double tolerance;  // relative, for a gradient
+  double norm_tolerance;    // relative
+  double weight_tolerance;  // after a step of length 0.2
 };
 
 struct Precisions : ::testing::TestWithParam<Expected> {
   Fabric fabric = launch_job(GetParam().precision);
 };
 
-INSTANTIATE_TEST_SUITE_P(, Precisions,
-                         ::testing::Values(Expected{"64-true", torch::kDouble, torch::kDouble, torch::kDouble, 1e-5},
-                                           Expected{"32-true", torch::kFloat, torch::kFloat, torch::kFloat, 1e-5},
-                                           Expected{"bf16-mixed", torch::kFloat, torch::kBFloat16, torch::kFloat, 3e-2},
-                                           Expected{"16-mixed", torch::kFloat, torch::kHalf, torch::kFloat, 5e-3},
-                                           Expected{"bf16-true", torch::kBFloat16, torch::kBFloat16, torch::kFloat,
-                                                    3e-2},
-                                           Expected{"16-true", torch::kHalf, torch::kHalf, torch::kFloat, 5e-3}),
-                         [](const auto& param) {
-                           std::string name = param.param.precision;
-                           std::ranges::replace(name, '-', '_');
-                           return name;
-                         });
+INSTANTIATE_TEST_SUITE_P(
+    , Precisions,
+    ::testing::Values(Expected{"64-true", torch::kDouble, torch::kDouble, torch::kDouble, 1e-5, 3e-6},
+                      Expected{"32-true", torch::kFloat, torch::kFloat, torch::kFloat, 1e-5, 3e-6},
+                      Expected{"bf16-mixed", torch::kFloat, torch::kBFloat16, torch::kFloat, 3e-2, 1e-3},
+                      Expected{"16-mixed", torch::kFloat, torch::kHalf, torch::kFloat, 5e-3, 2e-4},
+                      Expected{"bf16-true", torch::kBFloat16, torch::kBFloat16, torch::kFloat, 3e-2, 4e-3},
+                      Expected{"16-true", torch::kHalf, torch::kHalf, torch::kFloat, 5e-3, 5e-4}),
+    [](const auto& param) {
+      std::string name = param.param.precision;
+      std::ranges::replace(name, '-', '_');
+      return name;
+    });
 
 TEST_P(Precisions, Learn) {
   auto model = fabric.setup(make_mlp(), kSmallBuckets);
@@ -69,7 +70,7 @@ TEST_P(Precisions, UseTheirDtypesInsideTheModelAlone) {
 }
 
 template <class O>
-void expect_clipped_step(Fabric& fabric, double tolerance, const auto& make_optimizer) {
+void expect_clipped_step(Fabric& fabric, const Expected& expected, const auto& make_optimizer) {
   auto plain = make_mlp();
   const Batch joined = joined_batch(fabric, 0, 16);
   loss_of(plain, joined).backward();
@@ -79,16 +80,17 @@ void expect_clipped_step(Fabric& fabric, double tolerance, const auto& make_opti
   auto model = fabric.setup(make_mlp());
   auto optimizer = fabric.setup(make_optimizer(model->parameters()));
   fabric.backward(loss_of(model, own_rows(fabric, joined)));
-  EXPECT_NEAR(fabric.clip_gradients(optimizer, {.max_norm = 0.1}).template item<double>(), norm, tolerance * norm);
+  EXPECT_NEAR(fabric.clip_gradients(optimizer, {.max_norm = 0.1}).template item<double>(), norm,
+              expected.norm_tolerance * norm);
   optimizer.step();
-  EXPECT_TRUE(all_near(weights_of(fabric, model), plain->parameters(), 0.3 * tolerance));
+  EXPECT_TRUE(all_near(weights_of(fabric, model), plain->parameters(), expected.weight_tolerance));
 }
 
 TEST_P(Precisions, ClipTrueGradientsFusedOrNot) {
-  expect_clipped_step<optim::SGD>(fabric, GetParam().tolerance, [](const auto& p) { return optim::SGD(p, 2.0); });
+  expect_clipped_step<optim::SGD>(fabric, GetParam(), [](const auto& p) { return optim::SGD(p, 2.0); });
   // With this epsilon, the step is in proportion to the gradient.
   expect_clipped_step<optim::RMSprop>(
-      fabric, GetParam().tolerance, [](const auto& p) { return optim::RMSprop(p, optim::RMSpropOptions(2.0).eps(1)); });
+      fabric, GetParam(), [](const auto& p) { return optim::RMSprop(p, optim::RMSpropOptions(2.0).eps(1)); });
 }
 
 // at::linear, unlike nn::Linear, hands the weight itself to autocast, which would cache its cast.

@@ -74,7 +74,7 @@ std::vector<torch::Tensor> on_the_cpu(Precision precision = "32-true") {
 }
 
 TEST(Streams, MatchTheCpuWhicheverRunsLate) {
-  for (const auto& [precision, tolerance] : {std::pair("32-true", 1e-5), {"bf16-mixed", 2e-3}, {"16-mixed", 2e-3}}) {
+  for (const auto& [precision, tolerance] : {std::pair("32-true", 1e-5), {"bf16-mixed", 1e-4}, {"16-mixed", 1e-4}}) {
     const auto expected = on_the_cpu(std::string(precision));
     for (const Faults& faults : {Faults{.default_stream_delay = 100us}, Faults{.side_stream_delay = 2ms}}) {
       const FaultScope late(faults);

@@ -74,45 +74,96 @@ torch::Tensor next_token_loss(const torch::Tensor& logits, const torch::Tensor& 
   return torch::nn::functional::cross_entropy(logits, ids.roll(1, 1).flatten());
 }
 
-void expect_parity(Precision precision, bool recomputes, const ModuleOptions& options, double tolerance) {
-  auto fabric = launch_job(precision);
-  const auto sgd = torch::optim::SGDOptions(0.05).momentum(0.9);
-  Transformer<PlainLayers> plain;
-  torch::optim::SGD plain_optimizer(plain.parameters(), sgd);
-  auto model = fabric.setup([&] { return Parallel(recomputes); }, options);
-  auto optimizer = fabric.setup(torch::optim::SGD(model->parameters(), sgd));
-  for (int step = 0; step < 4; ++step) {
-    const auto joined = joined_ids(fabric, step);
-    plain_optimizer.zero_grad();
-    ((next_token_loss(plain.forward(joined), joined) + plain.penalty(joined)) / 8).backward();
-    const double norm = torch::nn::utils::clip_grad_norm_(plain.parameters(), 0.2);
-    plain_optimizer.step();
+/// What four clipped steps of SGD give.
+struct TrainedTransformer {
+  std::vector<torch::Tensor> norms;
+  std::vector<torch::Tensor> weights;
+  torch::Tensor unseen_logits;
+};
 
-    const auto own = own_rows(fabric, joined);
+constexpr int kTransformerSteps = 4;
+constexpr int kUnseenBatch = 99;
+
+torch::optim::SGD transformer_sgd(const std::vector<torch::Tensor>& parameters) {
+  return torch::optim::SGD(parameters, torch::optim::SGDOptions(0.05).momentum(0.9));
+}
+
+TrainedTransformer train_plain_layers() {
+  const auto fabric = launch_job();
+  Transformer<PlainLayers> plain;
+  auto optimizer = transformer_sgd(plain.parameters());
+  std::vector<torch::Tensor> norms;
+  for (int step = 0; step < kTransformerSteps; ++step) {
+    const auto joined = joined_ids(fabric, step);
     optimizer.zero_grad();
-    fabric.backward((next_token_loss(model(own), own) + model.call(&Parallel::penalty, own)) / 8);
-    EXPECT_NEAR(fabric.clip_gradients(optimizer, {.max_norm = 0.2}).item<double>(), norm, tolerance);
+    ((next_token_loss(plain.forward(joined), joined) + plain.penalty(joined)) / 8).backward();
+    norms.push_back(torch::scalar_tensor(torch::nn::utils::clip_grad_norm_(plain.parameters(), 0.2)));
     optimizer.step();
   }
-  EXPECT_TRUE(all_near(weights_of(fabric, model), plain.parameters(), tolerance));
+  const auto unseen = joined_ids(fabric, kUnseenBatch);
+  Transformer<PlainLayers> untrained;
+  EXPECT_FALSE(all_near(plain.parameters(), untrained.parameters(), 0.005)) << "nothing was learned";
+  EXPECT_FALSE(near(plain.forward(unseen), untrained.forward(unseen), 0.5)) << "nothing was learned";
+  return {norms, plain.parameters(), plain.forward(unseen)};
+}
+
+TrainedTransformer train_parallel_layers(const Options& job, bool recomputes, const ModuleOptions& options) {
+  auto fabric = launch(job);
+  auto model = fabric.setup([&] { return Parallel(recomputes); }, options);
+  auto optimizer = fabric.setup(transformer_sgd(model->parameters()));
+  std::vector<torch::Tensor> norms;
+  for (int step = 0; step < kTransformerSteps; ++step) {
+    const auto own = own_rows(fabric, joined_ids(fabric, step));
+    optimizer.zero_grad();
+    fabric.backward((next_token_loss(model(own), own) + model.call(&Parallel::penalty, own)) / 8);
+    norms.push_back(fabric.clip_gradients(optimizer, {.max_norm = 0.2}));
+    optimizer.step();
+  }
   const torch::NoGradGuard evaluation;
-  const auto unseen = joined_ids(fabric, 99);
-  EXPECT_TRUE(near(model(fabric.to_device(unseen)), plain.forward(unseen), tolerance));
-  EXPECT_FALSE(near(plain.forward(unseen), Transformer<PlainLayers>().forward(unseen), 0.2)) << "nothing was learned";
+  return {norms, weights_of(fabric, model), model(fabric.to_device(joined_ids(fabric, kUnseenBatch))).cpu()};
+}
+
+struct TransformerTolerances {
+  double norms = 1e-5;
+  double weights = 1e-5;
+  double logits = 1e-5;
+};
+
+void expect_same_training(const TrainedTransformer& actual, const TrainedTransformer& expected,
+                          const TransformerTolerances& tolerances = {}) {
+  EXPECT_TRUE(all_near(actual.norms, expected.norms, tolerances.norms));
+  EXPECT_TRUE(all_near(actual.weights, expected.weights, tolerances.weights));
+  EXPECT_TRUE(near(actual.unseen_logits, expected.unseen_logits, tolerances.logits));
 }
 
 TEST(Transformers, MatchPlainLayersInFp32) {
+  const TrainedTransformer plain = train_plain_layers();
   for (const bool recomputes : {false, true}) {
-    expect_parity("32-true", recomputes, {}, 1e-5);
-    expect_parity("32-true", recomputes, kSmallBuckets, 1e-5);
-    expect_parity("32-true", recomputes, {.units = units_of<Block<ParallelLayers>>()}, 1e-5);
+    for (const ModuleOptions& options :
+         {ModuleOptions{}, kSmallBuckets, ModuleOptions{.units = units_of<Block<ParallelLayers>>()}}) {
+      expect_same_training(train_parallel_layers(job_options(), recomputes, options), plain);
+    }
   }
 }
 
-TEST(Transformers, StayWithinRoundingOfFp32UnderMixedPrecision) {
-  // Logits reach about 10, and bf16 keeps 8 bits of them, fp16 11.
-  expect_parity("bf16-mixed", true, kSmallBuckets, 0.15);
-  expect_parity("16-mixed", false, {.units = units_of<Block<ParallelLayers>>()}, 0.02);
+void expect_mixed_precision_parity(Precision precision, bool recomputes, const ModuleOptions& options,
+                                   const TransformerTolerances& from_fp32) {
+  const TrainedTransformer trained = train_parallel_layers(job_options(precision), recomputes, options);
+  expect_same_training(trained, train_plain_layers(), from_fp32);
+  Options ddp = job_options(precision);
+  ddp.strategy = "ddp";
+  ddp.shard_size.reset();
+  SCOPED_TRACE("against ddp");
+  // The last bit of one weight can move a logit by a whole 16-bit step, so only the logits keep their tolerance.
+  expect_same_training(trained, train_parallel_layers(ddp, /*recomputes=*/false, {}),
+                       {.norms = 1e-4, .weights = 1e-5, .logits = from_fp32.logits});
+}
+
+TEST(Transformers, MatchDdpAndStayWithinRoundingOfFp32UnderMixedPrecision) {
+  // Training moves the weights by about 0.01. Logits reach about 10, and bf16 keeps 8 bits of them, fp16 11.
+  expect_mixed_precision_parity("bf16-mixed", true, kSmallBuckets, {.norms = 0.015, .weights = 3e-4, .logits = 0.1});
+  expect_mixed_precision_parity("16-mixed", false, {.units = units_of<Block<ParallelLayers>>()},
+                                {.norms = 1e-3, .weights = 5e-5, .logits = 0.015});
 }
 
 TEST(TensorParallel, GivesEachRankItsPartAndEachGroupOneBatchAndOneStream) {

@@ -27,6 +27,7 @@ void expect_stock_results(const Options& options, torch::ScalarType dtype = torc
   Tensors stock;
   for (int i = 0; i < 8; ++i) {
     fused.push_back(draw(1 + (random() % 9), random() % most_columns));
+    if (fused.back().element_size() == 2) fused.back().div_(8);  // or rounding would come near the size of a step
     stock.push_back(fused.back().to(torch::kDouble, false, /*copy=*/true));
   }
   O fused_optimizer(fused, options);
@@ -73,7 +74,7 @@ TEST(UnitFused, SgdMatchesTheStockStep) {
 }
 
 TEST(UnitFused, SixteenBitWeightsStayWithinRounding) {
-  for (const auto& [dtype, tolerance] : {std::pair(torch::kHalf, 0.01), std::pair(torch::kBFloat16, 0.08)}) {
+  for (const auto& [dtype, tolerance] : {std::pair(torch::kHalf, 0.003), std::pair(torch::kBFloat16, 0.02)}) {
     expect_stock_results<optim::Adam>(optim::AdamOptions(0.1), dtype, tolerance);
     expect_stock_results<optim::SGD>(optim::SGDOptions(0.1), dtype, tolerance);
     expect_stock_results<optim::SGD>(optim::SGDOptions(0.1).momentum(0.5), dtype, tolerance);
