@@ -41,6 +41,7 @@ target_link_libraries(heddle PUBLIC heddle::libtorch Threads::Threads)
 set_target_properties(
   heddle
   PROPERTIES POSITION_INDEPENDENT_CODE ON
+             DEFINE_SYMBOL "" # The programs that share the precompiled header would lack it.
              VERSION ${PROJECT_VERSION}
              SOVERSION ${PROJECT_VERSION}) # Source compatibility is promised; ABI is not.
 heddle_warnings(heddle)

@@ -1,8 +1,7 @@
-heddle_require(CLI11)
 heddle_require(zlib)
 
-add_library(heddle_example_common STATIC common/data_source.cpp common/file_bytes.cpp common/gpt.cpp
-                                         common/image_readers.cpp common/resnet.cpp common/subprocess.cpp)
+add_library(heddle_example_common STATIC)
+heddle_unit(heddle_example_common common common/*.cpp)
 heddle_program(heddle_example_common)
 target_include_directories(heddle_example_common PUBLIC .)
 target_link_libraries(heddle_example_common PRIVATE ZLIB::ZLIB)
@@ -10,5 +9,6 @@ target_link_libraries(heddle_example_common PRIVATE ZLIB::ZLIB)
 foreach(example iris image_classifier multi_task gpt gan ppo device_benchmark)
   add_executable(${example} ${example}.cpp)
   heddle_program(${example})
-  target_link_libraries(${example} PRIVATE heddle_example_common CLI11::CLI11)
+  target_link_libraries(${example} PRIVATE heddle_example_common)
+  heddle_link_cli11(${example})
 endforeach()

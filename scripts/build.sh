@@ -49,8 +49,12 @@ build() {
   cmake --build "$build_dir" --parallel "$(job_count)" --target "${@:-all}" >&2
 }
 
-run_tests() {
-  build all
+run_ctest() {
   # Tests start several ranks each, so two at a time already fill a small machine.
   ctest --test-dir "$build_dir" --parallel 2 --output-on-failure --no-tests=error "$@"
+}
+
+run_tests() {
+  build all
+  run_ctest "$@"
 }

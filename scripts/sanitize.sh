@@ -28,5 +28,5 @@ sanitize() {
   export ASAN_OPTIONS=$common:detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1
   export TSAN_OPTIONS=$common:halt_on_error=1:ignore_noninstrumented_modules=1
   build "${targets[@]}"
-  ctest --test-dir "$build_dir" --parallel 2 --output-on-failure --no-tests=error "${selection[@]}" "$@"
+  run_ctest -C full "${selection[@]}" "$@"
 }

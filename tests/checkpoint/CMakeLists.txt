@@ -1,5 +1,5 @@
 add_executable(checkpoint_scenarios scenarios.cpp)
-heddle_program(checkpoint_scenarios)
+heddle_test_program(checkpoint_scenarios)
 add_dependencies(heddle_tests checkpoint_scenarios)
 if(HEDDLE_BUILD_CLI)
   add_dependencies(heddle_tests heddle_cli)

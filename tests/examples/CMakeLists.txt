@@ -1,10 +1,10 @@
-heddle_require(GoogleTest)
 heddle_require(zlib)
 include(GoogleTest)
 
-add_executable(example_tests data_source_test.cpp image_readers_test.cpp models_test.cpp programs_test.cpp)
-heddle_program(example_tests)
-target_link_libraries(example_tests PRIVATE heddle_example_common GTest::gmock GTest::gtest_main ZLIB::ZLIB)
+add_executable(example_tests)
+heddle_unit(example_tests examples *_test.cpp)
+heddle_test_program(example_tests)
+target_link_libraries(example_tests PRIVATE heddle_example_common GTest::gtest_main ZLIB::ZLIB)
 add_dependencies(example_tests device_benchmark gan gpt heddle_bench image_classifier iris multi_task ppo)
 
 # Paths go in a header, because a definition would stop the shared precompiled header from matching.

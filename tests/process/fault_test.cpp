@@ -20,8 +20,6 @@ using ::testing::SizeIs;
 
 constexpr const char* kShortWatchdog = "HEDDLE_WATCHDOG=3";
 
-std::string scenario(const std::string& arguments) { return program("heddle_scenarios") + " " + arguments; }
-
 struct Victim {
   Start start;
   int ranks;

@@ -13,10 +13,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-std::string scenario(const std::string& arguments, const std::string& variables = "") {
-  return with(variables, program("heddle_scenarios") + " " + arguments);
-}
-
 /// The job fails, says why, and leaves nobody behind.
 void expect_failure(const std::string& command, int status, std::initializer_list<std::string> cause) {
   SCOPED_TRACE(command);

@@ -9,6 +9,8 @@
 namespace heddle::testing {
 namespace {
 
+HEDDLE_NEEDS(Backend, kSeveralRanks, kOneStrategy, kOneNode);
+
 // Reduce-scatter and 16-bit reductions have no counterpart in Fabric's API.
 TEST(Backend, ReducesAndScattersEveryFloatingDtype) {
   const int ranks = launch_job().world_size();

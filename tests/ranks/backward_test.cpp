@@ -102,7 +102,8 @@ TEST_F(Backward, ClippingNeedsExactlyOnePositiveLimit) {
   }
 }
 
-using FullGradients = Backward;  // for strategies under which every rank holds whole gradients
+using FullGradients = Backward;
+HEDDLE_NEEDS(FullGradients, kWholeGradients);
 
 TEST_F(FullGradients, AreAveragesAndKeepTheirValueWhenHeld) {
   auto plain = make_mlp();
@@ -121,6 +122,8 @@ TEST_F(FullGradients, StayLocalUntilSynced) {
   fabric.backward(loss_of(model, own), {.sync = false});
   EXPECT_TRUE(all_near(gradients_of(model->parameters()), gradients_of(plain->parameters()), 1e-6));
 }
+
+HEDDLE_NEEDS(SparseGradients, kCpu);
 
 TEST(SparseGradients, TrainAsInOneProcess) {
   auto fabric = launch_job();

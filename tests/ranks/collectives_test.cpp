@@ -28,6 +28,8 @@ struct Collectives : ::testing::Test {
 // Around the sizes at which the shared-memory backend changes method or needs another round.
 constexpr std::array<std::int64_t, 8> kSizes = {0, 1, 17, 8192, 8193, 262143, 262145, 700001};
 
+HEDDLE_NEEDS(Collectives, kOneStrategy);
+
 TEST_F(Collectives, AllReduceMatchesArithmeticAtEverySize) {
   for (const std::int64_t size : kSizes) {
     const auto own = fabric.to_device(values_of(rank, size));
@@ -134,7 +136,8 @@ TEST_F(Collectives, AFailureInRankZeroFirstReachesEveryRank) {
   EXPECT_EQ(runs, rank == 0 ? 1 : 0);
 }
 
-using Disagreement = Collectives;  // needs several ranks
+using Disagreement = Collectives;
+HEDDLE_NEEDS(Disagreement, kSeveralRanks, kOneStrategy);
 
 TEST_F(Disagreement, OverShapeOrDtypeNamesBothSides) {
   const auto reduce = [&](const torch::Tensor& value) { std::ignore = fabric.all_reduce(value, Reduce::kSum); };

@@ -6,6 +6,8 @@
 namespace heddle::testing {
 namespace {
 
+HEDDLE_NEEDS(Accelerators, kTestDevice);
+
 TEST(Accelerators, GiveEachRankItsOwnDevice) {
   const auto fabric = launch_job();
   EXPECT_EQ(fabric.device(), torch::Device(torch::kPrivateUse1, static_cast<c10::DeviceIndex>(fabric.local_rank())));

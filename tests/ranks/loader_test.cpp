@@ -66,6 +66,8 @@ struct Loaders : ::testing::Test {
   }
 };
 
+HEDDLE_NEEDS(Loaders, kOneStrategy);
+
 TEST_F(Loaders, Visit101SamplesOnceEach) {
   for (const std::size_t batch_size : {1, 2, 10, 50, 200}) {
     const auto loader = fabric.setup_dataloader<Sequential>(numbered(101), batch_size);
@@ -247,7 +249,7 @@ auto tensors(Labels& labels) { return std::tie(labels.label, labels.mask); }
 
 using NestedBatch = std::pair<torch::Tensor, std::map<std::string, Labels>>;
 
-struct Nested : data::datasets::BatchDataset<Nested, NestedBatch> {
+struct NestedBatches : data::datasets::BatchDataset<NestedBatches, NestedBatch> {
   NestedBatch get_batch(c10::ArrayRef<std::size_t> indices) override {
     const auto ones = torch::ones({static_cast<std::int64_t>(indices.size())});
     return {ones, {{"task", {ones, ones > 0, ones}}}};
@@ -256,7 +258,7 @@ struct Nested : data::datasets::BatchDataset<Nested, NestedBatch> {
 };
 
 TEST_F(Loaders, PutEveryNestedTensorOnTheDevice) {
-  const auto loader = fabric.setup_dataloader(Nested(), 2);
+  const auto loader = fabric.setup_dataloader(NestedBatches(), 2);
   const auto [input, targets] = *loader.begin();
   EXPECT_EQ(input.device(), fabric.device());
   EXPECT_EQ(targets.at("task").label.device(), fabric.device());
@@ -264,7 +266,8 @@ TEST_F(Loaders, PutEveryNestedTensorOnTheDevice) {
   EXPECT_TRUE(targets.at("task").lengths.is_cpu());
 }
 
-using SharedLoaders = Loaders;  // needs several ranks
+using SharedLoaders = Loaders;
+HEDDLE_NEEDS(SharedLoaders, kSeveralRanks);
 
 TEST_F(SharedLoaders, AnExtraPassOnOneRankIsCaughtInBackward) {
   const auto loader = fabric.setup_dataloader(numbered(12), 2);

@@ -11,6 +11,8 @@ namespace {
 using torch::data::samplers::RandomSampler;
 using torch::data::samplers::SequentialSampler;
 
+HEDDLE_NEEDS(Metrics, kOneStrategy);
+
 TEST(Metrics, ARunningMeanIsExactOverUnequalSharesAndThroughACheckpoint) {
   auto fabric = launch_job();
   RunningMean mean(fabric);

@@ -61,6 +61,8 @@ void expect_parity_through_closures(Precision precision, const Make& make, doubl
   EXPECT_TRUE(all_near(weights_of(fabric, model), plain->parameters(), tolerance));
 }
 
+HEDDLE_NEEDS(WholeOptimizers, kWholeOptimizers);
+
 TEST(WholeOptimizers, LbfgsSearchesTheSameLineOnEveryRank) {
   const auto options = optim::LBFGSOptions(1).max_iter(4).line_search_fn("strong_wolfe");
   expect_parity_through_closures("64-true", [&](const Tensors& p) { return optim::LBFGS(p, options); }, 1e-8);

@@ -35,6 +35,8 @@ INSTANTIATE_TEST_SUITE_P(
       return name;
     });
 
+// It has thousands of collectives. Between two nodes that share a GPU, each takes a time slice.
+HEDDLE_NEEDS(Precisions.Learn, kOneNode);
 TEST_P(Precisions, Learn) {
   auto model = fabric.setup(make_mlp(), kSmallBuckets);
   auto optimizer = fabric.setup(optim::Adam(model->parameters(), 0.02));

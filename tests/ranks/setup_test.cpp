@@ -53,7 +53,8 @@ TEST_F(Setups, SeedGivesEachRankItsOwnRepeatableStream) {
   EXPECT_TRUE(near(on_cpu, torch::rand({4}), 0));
 }
 
-using DifferentModels = Setups;  // needs several ranks
+using DifferentModels = Setups;
+HEDDLE_NEEDS(DifferentModels, kSeveralRanks);
 
 TEST_F(DifferentModels, AreNamedOnEveryRank) {
   const bool last = fabric.global_rank() == fabric.world_size() - 1;

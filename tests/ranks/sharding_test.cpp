@@ -80,6 +80,8 @@ struct Recurrent : nn::Module {
   nn::Linear head = register_module("head", nn::Linear(5, 3));
 };
 
+HEDDLE_NEEDS(Recurrents, kNoTestDevice);
+
 TEST(Recurrents, TrainAsInOneProcess) {
   auto fabric = launch_job();
   torch::manual_seed(3);
@@ -110,7 +112,8 @@ TEST_F(AnyStrategy, EvaluationCountsEachSampleOnceWhenARankRunsOutEarly) {
   EXPECT_TRUE(near(fabric.all_reduce(total, Reduce::kSum), make_mlp()->forward(inputs).sum(0)));
 }
 
-using ShardedState = AnyStrategy;  // stages 1 to 3
+using ShardedState = AnyStrategy;
+HEDDLE_NEEDS(ShardedState, kShardedState);
 
 TEST_F(ShardedState, IsDividedAmongTheRanksAndLivesWhereTheStrategySays) {
   const auto layer = fabric.setup(nn::Linear(100, 101));
@@ -142,7 +145,8 @@ TEST_F(ShardedState, RefusesOptimizersThatNeedWholeParameters) {
                                  {".elementwise = true"}));
 }
 
-using ShardedGradients = AnyStrategy;  // stages 2 and 3
+using ShardedGradients = AnyStrategy;
+HEDDLE_NEEDS(ShardedGradients, kShardedGradients);
 
 TEST_F(ShardedGradients, CannotBeReadButCanBeZeroedInEveryWay) {
   auto optimizer = fabric.setup(optim::SGD(model->parameters(), 0.1));
@@ -158,7 +162,8 @@ TEST_F(ShardedGradients, CannotBeReadButCanBeZeroedInEveryWay) {
   }
 }
 
-using ShardedParameters = AnyStrategy;  // stage 3
+using ShardedParameters = AnyStrategy;
+HEDDLE_NEEDS(ShardedParameters, kShardedParameters);
 
 TEST_F(ShardedParameters, ThrowWhenTouchedWhileReleased) {
   std::ignore = model(own.data);
@@ -190,6 +195,8 @@ TEST_F(ShardedParameters, AGraphFromBeforeAStepIsRefusedUnderMixedPrecision) {
   optimizer.step();
   EXPECT_TRUE(throws<c10::Error>([&] { mixed.backward(loss); }, {"inplace"}));
 }
+
+HEDDLE_NEEDS(ShardedMemory, kShardedParameters, kSeveralRanks, kCpu);
 
 TEST(ShardedMemory, NoRankHoldsTheModelWhileBuildingOrAfterAMixedPrecisionForward) {
   constexpr std::int64_t kLayerBytes = 4 * 128 * 128;

@@ -14,11 +14,11 @@ using namespace std::chrono_literals;
 using host_device::Faults;
 using host_device::FaultScope;
 
-constexpr int kSteps = 5;
+constexpr int kStreamedSteps = 5;
 constexpr int kRows = 4;
 
 struct Steps : torch::data::datasets::BatchDataset<Steps, Batch> {
-  explicit Steps(const Fabric& fabric) : all(joined_batch(fabric, 0, kSteps * kRows)) {}
+  explicit Steps(const Fabric& fabric) : all(joined_batch(fabric, 0, kStreamedSteps * kRows)) {}
   Batch get_batch(torch::ArrayRef<std::size_t> indices) override {
     const auto first = static_cast<std::int64_t>(indices.front());
     return {all.data.narrow(0, first, std::ssize(indices)), all.target.narrow(0, first, std::ssize(indices))};
@@ -73,6 +73,8 @@ std::vector<torch::Tensor> on_the_cpu(Precision precision = "32-true") {
   return train<torch::optim::Adam>(options).weights;
 }
 
+HEDDLE_NEEDS(Streams, kTestDevice);
+
 TEST(Streams, MatchTheCpuWhicheverRunsLate) {
   for (const auto& [precision, tolerance] : {std::pair("32-true", 1e-5), {"bf16-mixed", 1e-4}, {"16-mixed", 1e-4}}) {
     const auto expected = on_the_cpu(std::string(precision));
@@ -80,10 +82,13 @@ TEST(Streams, MatchTheCpuWhicheverRunsLate) {
       const FaultScope late(faults);
       const Outcome outcome = train<torch::optim::Adam>(job_options(std::string(precision)));
       EXPECT_TRUE(all_near(outcome.weights, expected, tolerance)) << precision;
-      EXPECT_GT(outcome.side_stream_launches, 3 * kSteps) << "more than the loader's two copies a step";
+      EXPECT_GT(outcome.side_stream_launches, 3 * kStreamedSteps) << "more than the loader's two copies a step";
     }
   }
 }
+
+// A step on the host has to wait for the device.
+HEDDLE_NEEDS(SteadySteps, kTestDevice, kNoOffload);
 
 TEST(SteadySteps, GoWrongWithoutTheirEventWaits) {
   Options options = job_options();
@@ -138,6 +143,7 @@ TEST(SteadySteps, SkipANonFiniteUpdateOnTheDeviceAndCountAdamsStepsRight) {
     EXPECT_EQ(static_cast<torch::optim::AdamParamState&>(*entry.second).step(), 3);
 }
 
+HEDDLE_NEEDS(Streams.ReportANonFiniteLossAtALaterStepWithTheWeightsStillFinite, kSeveralRanks);
 TEST(Streams, ReportANonFiniteLossAtALaterStepWithTheWeightsStillFinite) {
   const auto expect_report = [](auto make_optimizer) {
     auto fabric = launch_job();

@@ -3,8 +3,10 @@
 #include "support/training.h"
 
 // One model under every strategy, with and without recompute and tensor parallelism, against torch::nn layers.
-namespace heddle::testing {
+namespace heddle::testing::transformer {
 namespace {
+
+namespace nn = heddle::nn;  // The other files of this folder mean torch::nn by it.
 
 constexpr std::int64_t kVocabulary = 23;  // none of these divides by the rank counts
 constexpr std::int64_t kWidth = 10;
@@ -136,6 +138,8 @@ void expect_same_training(const TrainedTransformer& actual, const TrainedTransfo
   EXPECT_TRUE(near(actual.unseen_logits, expected.unseen_logits, tolerances.logits));
 }
 
+HEDDLE_NEEDS(Transformers, kWithOrWithoutTensorParallel);
+
 TEST(Transformers, MatchPlainLayersInFp32) {
   const TrainedTransformer plain = train_plain_layers();
   for (const bool recomputes : {false, true}) {
@@ -165,6 +169,8 @@ TEST(Transformers, MatchDdpAndStayWithinRoundingOfFp32UnderMixedPrecision) {
   expect_mixed_precision_parity("16-mixed", false, {.units = units_of<Block<ParallelLayers>>()},
                                 {.norms = 1e-3, .weights = 5e-5, .logits = 0.015});
 }
+
+HEDDLE_NEEDS(TensorParallel, kTensorParallel);
 
 TEST(TensorParallel, GivesEachRankItsPartAndEachGroupOneBatchAndOneStream) {
   auto fabric = launch_job();
@@ -217,6 +223,8 @@ TEST(TensorParallel, RefusesWhatItCannotDivide) {
       throws<UsageError>([&] { std::ignore = fabric.setup(torch::optim::LBFGS(embedding->parameters())); }, {"LBFGS"}));
 }
 
+// On CUDA a bad id is a device-side assert, which no process survives.
+HEDDLE_NEEDS(TensorParallel.RefusesAnIdBeyondTheVocabulary, kNoCuda);
 TEST(TensorParallel, RefusesAnIdBeyondTheVocabulary) {
   auto fabric = launch_job();
   const auto embedding = fabric.setup(nn::VocabParallelEmbedding(8, 2));
@@ -224,4 +232,4 @@ TEST(TensorParallel, RefusesAnIdBeyondTheVocabulary) {
 }
 
 }  // namespace
-}  // namespace heddle::testing
+}  // namespace heddle::testing::transformer

@@ -4,6 +4,8 @@
 
 #include <string>
 
+#include "support/needs.h"
+
 namespace heddle::testing {
 
 /// The job that the command line asks for: --ranks=N, --strategy=NAME, and so on.

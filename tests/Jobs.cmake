@@ -1,0 +1,48 @@
+# heddle_suite(<name> <tests> [GLOO] [TWO_NODES] [LIMIT <seconds>] [ONLY_IN <configuration>] [flags...]) adds one job.
+# Every rank runs those of the tests whose needs the job meets. <tests> is a GoogleTest filter, or "" for ranks/.
+#
+# With ONLY_IN, the job runs only under `ctest -C <configuration>`.
+function(heddle_suite name tests)
+  cmake_parse_arguments(PARSE_ARGV 2 suite "GLOO;TWO_NODES" "LIMIT;ONLY_IN" "")
+  if(NOT suite_LIMIT)
+    set(suite_LIMIT 300)
+  endif()
+  set(command $<TARGET_FILE:heddle_tests> --gtest_brief=1 --tests=${tests} --limit=${suite_LIMIT} ${suite_UNPARSED_ARGUMENTS})
+  if(suite_TWO_NODES)
+    list(PREPEND command ${PROJECT_SOURCE_DIR}/tests/support/two_nodes.sh)
+  endif()
+  add_test(NAME ${name} COMMAND ${command} CONFIGURATIONS ${suite_ONLY_IN})
+  math(EXPR timeout "${suite_LIMIT} + 15") # The job reports its own overrun first.
+  set_tests_properties(${name} PROPERTIES TIMEOUT ${timeout} ENVIRONMENT HEDDLE_BACKEND=$<IF:$<BOOL:${suite_GLOO}>,gloo,shm>)
+endfunction()
+
+# heddle_job(<strategy> <ranks> <shm | gloo | accelerator> [TENSOR <ranks>] [SHARD <ranks>] [PORTS]) adds a job of the
+# matrix, for the tests of ranks/ or the ported programs. Unless it is in `pairwise`, it needs `ctest -C full`.
+function(heddle_job strategy ranks way)
+  cmake_parse_arguments(PARSE_ARGV 3 job PORTS "TENSOR;SHARD" "")
+  set(name ${strategy}.${ranks}.${way})
+  set(tests "")
+  set(flags --strategy=${strategy} --ranks=${ranks})
+  if(way STREQUAL "accelerator")
+    list(APPEND flags --accelerator=hostdev)
+  elseif(way STREQUAL "gloo")
+    list(APPEND flags GLOO)
+  endif()
+  if(job_TENSOR)
+    string(APPEND name .tensor${job_TENSOR})
+    list(APPEND flags --tensor_parallel=${job_TENSOR})
+  endif()
+  if(job_SHARD)
+    string(APPEND name .shard${job_SHARD})
+    list(APPEND flags --shard_size=${job_SHARD})
+  endif()
+  if(job_PORTS)
+    string(PREPEND name ports.)
+    set(tests "Ports.*:Scripts.*")
+  endif()
+  if(NOT name IN_LIST pairwise)
+    list(APPEND flags ONLY_IN full)
+  endif()
+  heddle_suite(${name} "${tests}" ${flags})
+  set_tests_properties(${name} PROPERTIES LABELS matrix)
+endfunction()
