@@ -20,6 +20,8 @@ using ::testing::SizeIs;
 
 constexpr const char* kShortWatchdog = "HEDDLE_WATCHDOG=3";
 
+std::string scenario(const std::string& arguments) { return program("heddle_scenarios") + " " + arguments; }
+
 struct Victim {
   Start start;
   int ranks;

@@ -17,10 +17,6 @@ namespace heddle::testing {
 std::string program(const std::string& name);
 /// A command for `RunningProgram`, of variables and then words.
 std::string with(const std::string& variables, const std::string& words);
-/// The same for one of heddle_scenarios.
-inline std::string scenario(const std::string& arguments, const std::string& variables = "") {
-  return with(variables, program("heddle_scenarios") + " " + arguments);
-}
 std::string heddle_run(const std::string& flags, const std::string& words);
 
 std::size_t occurrences(const std::string& text, const std::string& part);

@@ -8,10 +8,14 @@
 #include "process/jobs.h"
 #include "support/expect.h"
 
-namespace heddle::testing {
+namespace heddle::testing::launching {
 namespace {
 
 namespace fs = std::filesystem;
+
+std::string scenario(const std::string& arguments, const std::string& variables = "") {
+  return with(variables, program("heddle_scenarios") + " " + arguments);
+}
 
 /// The job fails, says why, and leaves nobody behind.
 void expect_failure(const std::string& command, int status, std::initializer_list<std::string> cause) {
@@ -143,4 +147,4 @@ TEST(ProcessSupervision, CpuThreadsAreDividedUnlessTheUserDecides) {
 }
 
 }  // namespace
-}  // namespace heddle::testing
+}  // namespace heddle::testing::launching
