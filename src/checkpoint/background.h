@@ -1,14 +1,26 @@
 #pragma once
 
 #include <functional>
+#include <memory>
+#include <optional>
 
-/// A process has at most one save under way, whichever `Fabric` began it.
+#include "comm/group.h"
+#include "launch/process_registry.h"
+
 namespace heddle::checkpoint {
 
-/// Runs `save` on another thread. The process waits for it when it exits, and fails if it did.
-void save_in_background(std::function<void()> save);
+/// Runs one job's saves on another thread, one at a time. Its destructor and the process's exit both wait for the save.
+class BackgroundSaver {
+ public:
+  /// Collective. `save` gets a duplicate of `world`, so that its collectives do not mix with the training loop's.
+  void start(Group& world, std::function<void(Group&)> save);
 
-/// Waits for that thread, and rethrows what it threw.
-void finish_background_save();
+ private:
+  std::shared_ptr<Group> group_;
+  std::optional<BackgroundTask> task_;
+};
+
+/// Waits for the saves of every job in this process, since one job may load what another saved. Throws their error.
+void finish_background_saves();
 
 }  // namespace heddle::checkpoint

@@ -43,7 +43,7 @@ void announce(const std::string& cause) {
   if (!send_to_console({.kind = ConsoleMessage::Kind::kFailure, .text = cause})) notice("The job failed: " + cause);
 }
 
-void wind_up_children(JobBoard& board, Supervisor& supervisor, const std::string& cause) {
+void shut_down_children(JobBoard& board, Supervisor& supervisor, const std::string& cause) {
   wait_while([&] { return supervisor.reap(); }, kPeerGrace);
   supervisor.kill_all();
   wait_while([&] { return supervisor.reap(); }, 5s);  // a process in a hung file system cannot be killed
@@ -52,7 +52,7 @@ void wind_up_children(JobBoard& board, Supervisor& supervisor, const std::string
 }
 
 /// All stay until the cause is out, as a launcher kills the rest when one exits.
-void wind_up_among_equals(JobBoard& board, const std::string& cause) {
+void shut_down_among_equals(JobBoard& board, const std::string& cause) {
   const auto processes_that_are = [&](ProcessState state) {
     std::vector<pid_t> processes;
     for (const int rank : board.local_ranks()) {
@@ -74,15 +74,15 @@ void wind_up_among_equals(JobBoard& board, const std::string& cause) {
 
 }  // namespace
 
-void wind_up_failed_job(JobBoard& board, Supervisor* supervisor) {
+void shut_down_failed_job(JobBoard& board, Supervisor* supervisor) {
   const std::string cause = board.failure().value().text;
   tell_torchrun(cause);
-  if (supervisor != nullptr) return wind_up_children(board, *supervisor, cause);
+  if (supervisor != nullptr) return shut_down_children(board, *supervisor, cause);
   if (inheritance()) {
     const ProcessState parent = platform::state_of_process(board.process_of(board.local_ranks().front()));
     if (parent == ProcessState::kRunning || parent == ProcessState::kHeldByDebugger) return;  // it will see to it
   }
-  wind_up_among_equals(board, cause);
+  shut_down_among_equals(board, cause);
 }
 
 void flush_output() {

@@ -18,115 +18,27 @@
 #include "launch/watchdog.h"
 #include "os/platform.h"
 #include "os/socket.h"
+#include "launch/process_registry.h"
 
 namespace heddle {
 namespace {
 
 using namespace std::chrono_literals;
 
-struct Job {
-  std::unique_ptr<JobBoard> board;
-  std::unique_ptr<Supervisor> supervisor = nullptr;
-  std::unique_ptr<Watchdog> watchdog = nullptr;
-  pid_t process = getpid();  // a fork of this process inherits the handlers below, but is no rank
-  std::chrono::seconds timeout = Options().timeout;
-  std::uint32_t launches = 0;
-  std::terminate_handler previous_terminate = nullptr;
-  std::once_flag wound_up = {};
-};
-
-Job* job = nullptr;  // never freed: the exit handler and the watchdog's thread need it to the end
-
-/// Leaves a job that has failed, and returns its exit status.
-int wind_up() {
-  const int status = job->board->failure().value().exit_status;
-  std::call_once(job->wound_up, [&] {
-    flush_output();
-    job->board->leave(job->board->own_rank(), status);
-    job->watchdog->close_relay();
-    wind_up_failed_job(*job->board, job->supervisor.get());
-  });
-  return status;
-}
-
-/// A leader stays to the job's end, as its host's link to the others and so that its exit status is the job's.
-void await_other_ranks() {
-  JobBoard& board = *job->board;
-  const auto start = std::chrono::steady_clock::now();
-  for (auto pause = 1ms; !board.failure(); pause = std::min(2 * pause, 16ms)) {
-    const bool has_children = job->supervisor && job->supervisor->reap();
-    const std::vector<int> running = board.ranks_still_running();
-    if (running.empty() && !has_children) return;
-    if (board.own_rank() == 0 && std::chrono::steady_clock::now() - start >= job->timeout) {
-      board.report({1, concat(running.empty() ? "a rank" : board.name_of(running[0]), " was still running ",
-                              job->timeout.count(), " s (the timeout option) after rank 0 had finished")});
-    }
-    std::this_thread::sleep_for(pause);
-  }
-}
-
-void on_exit(int status) {
-  if (getpid() != job->process) return;
-  flush_output();
-  job->board->leave(job->board->own_rank(), status);
-  if (job->board->is_leader()) await_other_ranks();
-  if (!job->board->failure()) return job->watchdog->close_relay();
-  const int job_status = wind_up();
-  if (status != 0) return;
-  std::fflush(nullptr);  // the program's own files, as exit would have
-  flush_and_exit(job_status);
-}
-
-[[noreturn]] void on_terminate() {
-  if (getpid() == job->process) {
-    const std::exception_ptr exception = std::current_exception();
-    const std::string cause = exception ? " threw: " + text_of(exception) : " called std::terminate";
-    const bool first = job->board->report({128 + SIGABRT, job->board->name_of(job->board->own_rank()) + cause});
-    const int job_status = wind_up();
-    if (!first) flush_and_exit(job_status);
-#ifdef __GLIBCXX__
-    // The cause has its announcement, so the default handler would only repeat it. A crash reporter gets its turn.
-    if (job->previous_terminate == __gnu_cxx::__verbose_terminate_handler) std::abort();
-#endif
-  }
-  job->previous_terminate();
-  std::abort();
-}
-
-void end_process() {
-  // Flushing hangs if another thread is stuck in the middle of a write.
-  std::thread([] {
-    std::this_thread::sleep_for(10s);
-    _exit(1);
-  }).detach();
-  flush_and_exit(wind_up());
-}
-
-void take_part(Meeting meeting, bool starts_ranks) {
-  job = new Job{std::move(meeting.board)};
-  JobBoard& board = *job->board;
-  board.set_process(board.own_rank(), getpid());
-  if (starts_ranks) job->supervisor = std::make_unique<Supervisor>(board);
-  std::unique_ptr<Relay> relay;
-  if (meeting.reception || !meeting.contacts.empty()) {
-    relay = std::make_unique<Relay>(board, std::move(meeting.contacts), std::move(meeting.reception));
-  }
-  job->watchdog = std::make_unique<Watchdog>(board, job->supervisor.get(), std::move(relay));
-  job->previous_terminate = std::set_terminate(on_terminate);
-  platform::at_exit_with_status(on_exit);
-  job->watchdog->start(end_process);
-  if (starts_ranks) job->supervisor->start();
+void start_job(Meeting meeting, bool starts_ranks) {
+  register_job(std::make_unique<Job>(std::move(meeting), starts_ranks)).start();
 }
 
 // Before main, so that the job also learns why a rank failed on its way to `launch`.
 [[gnu::constructor(1001)]] void adopt_inherited_job() {
   const auto& given = inheritance();
   if (!given) return;
-  take_part({std::make_unique<JobBoard>(std::make_unique<SharedMemory>(given->board_descriptor), given->rank)},
+  start_job({std::make_unique<JobBoard>(std::make_unique<SharedMemory>(given->board_descriptor), given->rank)},
             /*starts_ranks=*/false);
 }
 
-Meeting meet_nobody(int ranks, std::chrono::seconds watchdog) {
+/// For a job whose other ranks this process has yet to start, so that there is nobody to wait for.
+Meeting meet_on_one_host(int ranks, std::chrono::seconds watchdog) {
   const Roster roster{std::vector<int>(ranks, 0), {host_name()}};
   return {std::make_unique<JobBoard>(JobBoard::allocate(ranks), 0, roster, watchdog)};
 }
@@ -145,14 +57,103 @@ Placement placement_in(const JobBoard& board, const Cluster& cluster) {
 
 }  // namespace
 
+Job::Job(Meeting meeting, bool starts_ranks) : board_(std::move(meeting.board)), process_(getpid()) {
+  board_->set_process(board_->own_rank(), process_);
+  if (starts_ranks) supervisor_ = std::make_unique<Supervisor>(*board_);
+  std::unique_ptr<Relay> relay;
+  if (meeting.reception || !meeting.contacts.empty()) {
+    relay = std::make_unique<Relay>(*board_, std::move(meeting.contacts), std::move(meeting.reception));
+  }
+  watchdog_ = std::make_unique<Watchdog>(*board_, supervisor_.get(), std::move(relay));
+}
+
+Job::~Job() = default;
+
+void Job::start() {
+  previous_terminate_ = std::set_terminate([] { registered_job()->on_terminate(); });
+  platform::at_exit_with_status([](int status) { registered_job()->on_exit(status); });
+  watchdog_->start([] {
+    // Flushing hangs if another thread is stuck in the middle of a write.
+    std::thread([] {
+      std::this_thread::sleep_for(10s);
+      _exit(1);
+    }).detach();
+    flush_and_exit(registered_job()->leave_after_failure());
+  });
+  if (supervisor_) supervisor_->start();
+}
+
+std::uint32_t Job::add_launch(Timeouts timeouts) {
+  timeout_ = timeouts.timeout;
+  if (board_->is_leader()) board_->set_watchdog(timeouts.watchdog);
+  return ++launches_;
+}
+
+void Job::fail(const std::string& cause) {
+  board_->report({1, concat(board_->name_of(board_->own_rank()), ": ", cause)});
+  flush_and_exit(leave_after_failure());
+}
+
+int Job::leave_after_failure() {
+  const int status = board_->failure().value().exit_status;
+  std::call_once(left_, [&] {
+    flush_output();
+    board_->leave(board_->own_rank(), status);
+    watchdog_->close_relay();
+    shut_down_failed_job(*board_, supervisor_.get());
+  });
+  return status;
+}
+
+/// A host's first rank stays until the job ends: it links the host to the others, and its exit status is the job's.
+void Job::await_other_ranks() {
+  const auto began = std::chrono::steady_clock::now();
+  for (auto pause = 1ms; !board_->failure(); pause = std::min(2 * pause, 16ms)) {
+    const bool has_children = supervisor_ && supervisor_->reap();
+    const std::vector<int> running = board_->ranks_still_running();
+    if (running.empty() && !has_children) return;
+    if (board_->own_rank() == 0 && std::chrono::steady_clock::now() - began >= timeout_) {
+      board_->report({1, concat(running.empty() ? "a rank" : board_->name_of(running[0]), " was still running ",
+                                timeout_.count(), " s (the timeout option) after rank 0 had finished")});
+    }
+    std::this_thread::sleep_for(pause);
+  }
+}
+
+void Job::on_exit(int status) {
+  if (getpid() != process_) return;
+  BackgroundTask::finish_all_at_exit();  // those that are older than this handler have not been finished yet
+  flush_output();
+  board_->leave(board_->own_rank(), status);
+  if (board_->is_leader()) await_other_ranks();
+  if (!board_->failure()) return watchdog_->close_relay();
+  const int job_status = leave_after_failure();
+  if (status != 0) return;
+  std::fflush(nullptr);  // the program's own files, as exit would have
+  flush_and_exit(job_status);
+}
+
+void Job::on_terminate() {
+  if (getpid() == process_) {
+    const std::exception_ptr exception = std::current_exception();
+    const std::string cause = exception ? " threw: " + text_of(exception) : " called std::terminate";
+    const bool first = board_->report({128 + SIGABRT, board_->name_of(board_->own_rank()) + cause});
+    const int job_status = leave_after_failure();
+    if (!first) flush_and_exit(job_status);
+#ifdef __GLIBCXX__
+    // The cause has been printed, and the default handler would print it again. Any other, such as a crash reporter, runs.
+    if (previous_terminate_ == __gnu_cxx::__verbose_terminate_handler) std::abort();
+#endif
+  }
+  previous_terminate_();
+  std::abort();
+}
+
 void exit_with_job_failure(const std::string& cause) {
   std::fflush(nullptr);
-  if (job == nullptr) {
-    notice(cause);
-    flush_and_exit(EXIT_FAILURE);
-  }
-  job->board->report({1, concat(job->board->name_of(job->board->own_rank()), ": ", cause)});
-  flush_and_exit(wind_up());
+  if (Job* job = registered_job()) job->fail(cause);
+  notice(cause);
+  flush_and_exit(EXIT_FAILURE);
 }
 
 Membership join_job(Cluster cluster, int local_size, Timeouts timeouts,
@@ -162,28 +163,28 @@ Membership join_job(Cluster cluster, int local_size, Timeouts timeouts,
     cluster.rank = cluster.node_rank.value_or(0) * local_size;
     cluster.world_size = cluster.num_nodes.value_or(1) * local_size;
   }
-  if (job == nullptr) {
+  const bool is_first = registered_job() == nullptr;
+  if (is_first) {
     const auto watchdog = cluster.world_size > 1 ? timeouts.watchdog : 0s;  // a lone rank keeps nobody waiting
     send_to_console({.kind = ConsoleMessage::Kind::kFirstRank, .rank = cluster.rank, .text = concat(watchdog.count())});
   }
   if (cluster.world_size == 1) return {};
   platform::require_several_ranks_can_run();
 
-  if (job == nullptr && starts_ranks && cluster.world_size == local_size) {
-    take_part(meet_nobody(local_size, timeouts.watchdog), starts_ranks);
-  } else if (job == nullptr) {
+  if (is_first && starts_ranks && cluster.world_size == local_size) {
+    start_job(meet_on_one_host(local_size, timeouts.watchdog), starts_ranks);
+  } else if (is_first) {
     const PortExchange ports = cluster.port_is_torchruns && !cluster.is_one_host() ? exchange_ports() : PortExchange();
-    take_part(meet(cluster, starts_ranks ? local_size : 1, ports, timeouts), starts_ranks);
+    start_job(meet(cluster, starts_ranks ? local_size : 1, ports, timeouts), starts_ranks);
   }
-  JobBoard& board = *job->board;
+  Job& job = *registered_job();
+  JobBoard& board = job.board();
   if (board.ranks() != cluster.world_size) {
     throw UsageError(concat("[launch] rank ", board.own_rank(), " asks for ", cluster.world_size,
                             " devices, but its job has ", board.ranks(),
                             " ranks. Every launch of several devices must ask for the same number."));
   }
-  job->timeout = timeouts.timeout;
-  if (board.is_leader()) board.set_watchdog(timeouts.watchdog);
-  return {placement_in(board, cluster), &board, ++job->launches};
+  return {placement_in(board, cluster), &board, job.add_launch(timeouts)};
 }
 
 }  // namespace heddle

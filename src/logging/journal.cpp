@@ -1,15 +1,9 @@
 #include "logging/journal.h"
 
-#include <heddle/error.h>
-#include <unistd.h>
 
 #include <algorithm>
-#include <cstdlib>
 #include <utility>
 
-#include "base/exception_text.h"
-#include "base/text.h"
-#include "launch/job.h"
 #include "logging/folder_logger.h"
 
 namespace heddle {
@@ -17,36 +11,7 @@ namespace {
 
 constexpr auto kDeliveryInterval = std::chrono::milliseconds(500);
 
-/// For the exit handler: `std::exit` destroys no `Fabric`, and a destructor cannot report an error.
-struct OpenJournals {
-  std::mutex mutex;
-  std::set<Journal*> journals;
-  std::exception_ptr unreported;
-  pid_t process = getpid();  // a fork has the journals, but not their threads
-};
-
-OpenJournals& open_journals() {
-  static auto* const kOpen = new OpenJournals;
-  return *kOpen;
-}
-
-void flush_or_keep_error(Journal& journal) {
-  try {
-    journal.flush();
-    journal.throw_any_error();
-  } catch (...) {
-    open_journals().unreported = std::current_exception();
-  }
-}
-
 }  // namespace
-
-void Journal::flush_all_at_exit() {
-  if (getpid() != open_journals().process) return;
-  const std::scoped_lock lock(open_journals().mutex);
-  for (Journal* journal : open_journals().journals) flush_or_keep_error(*journal);
-  if (open_journals().unreported) exit_with_job_failure(text_of(open_journals().unreported));
-}
 
 Journal::~Journal() {
   if (!thread_.joinable()) return;
@@ -56,28 +21,25 @@ Journal::~Journal() {
   }
   closing_.notify_one();
   thread_.join();
-  const std::scoped_lock lock(open_journals().mutex);
-  open_journals().journals.erase(this);
-  flush_or_keep_error(*this);
 }
 
 void Journal::start_thread() {
-  {
-    const std::scoped_lock lock(mutex_);
-    if (thread_.joinable()) return;
-    thread_ = std::thread([this] {
-      std::unique_lock waiting(mutex_);
-      while (!closing_.wait_for(waiting, kDeliveryInterval, [this] { return is_closing_; })) {
-        waiting.unlock();
-        deliver(/*everything=*/false);
-        waiting.lock();
-      }
+  const std::scoped_lock lock(mutex_);
+  if (thread_.joinable()) return;
+  if (!task_) {
+    task_.emplace(BackgroundTask::Kind::kLogging, [this] {
+      flush();
+      throw_any_error();
     });
   }
-  // Later than the job's own handler, and so run before this rank says that it has left.
-  [[maybe_unused]] static const int kOnce = std::atexit(flush_all_at_exit);
-  const std::scoped_lock lock(open_journals().mutex);
-  open_journals().journals.insert(this);
+  thread_ = std::thread([this] {
+    std::unique_lock waiting(mutex_);
+    while (!closing_.wait_for(waiting, kDeliveryInterval, [this] { return is_closing_; })) {
+      waiting.unlock();
+      deliver(/*everything=*/false);
+      waiting.lock();
+    }
+  });
 }
 
 void Journal::add(std::shared_ptr<Logger> logger) {

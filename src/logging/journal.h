@@ -10,8 +10,10 @@
 #include <set>
 #include <thread>
 #include <variant>
+#include <optional>
 
 #include "device/copy.h"
+#include "launch/process_registry.h"
 
 namespace heddle {
 
@@ -60,7 +62,6 @@ class Journal {
     bool needs_flush = false;
   };
 
-  static void flush_all_at_exit();
   void start_thread();
   void deliver(bool everything);
   void deliver_to(Subscriber& subscriber,
@@ -80,6 +81,8 @@ class Journal {
   std::map<std::string, Hyperparam> hyperparams_;
   std::string run_id_;
   bool has_a_log_ = false;
+
+  std::optional<BackgroundTask> task_;  // last, because its destructor flushes
 };
 
 }  // namespace heddle

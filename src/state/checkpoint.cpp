@@ -64,13 +64,12 @@ void Fabric::save(const std::filesystem::path& path, const State& state, SaveOpt
   if (!options.background) return checkpoint::write_checkpoint(world, target, share, options, site);
 
   run_on_all_ranks(world, call, [&] { share.detach(); });
-  if (!job.background_world) job.background_world = world.duplicate();
-  checkpoint::save_in_background([group = job.background_world, target, share = std::move(share), options, site] {
-    checkpoint::write_checkpoint(*group, target, share, options, site);
+  job.background_saver.start(world, [target, share = std::move(share), options, site](Group& group) {
+    checkpoint::write_checkpoint(group, target, share, options, site);
   });
 }
 
-void Fabric::finish_saving() { checkpoint::finish_background_save(); }
+void Fabric::finish_saving() { checkpoint::finish_background_saves(); }
 
 Mismatches Fabric::load(const std::filesystem::path& path, const State& state, LoadOptions options, CallSite site) {
   detail::Runtime& job = *runtime_;

@@ -7,6 +7,7 @@
 #include <optional>
 #include <vector>
 
+#include "checkpoint/background.h"
 #include "cluster/placement.h"
 #include "comm/mesh.h"
 #include "config/job_config.h"
@@ -39,8 +40,7 @@ struct Runtime {
   c10::Device device;
   PrecisionPolicy policy;
   Mesh mesh;
-  /// For saves in the background; made by the first.
-  std::shared_ptr<Group> background_world;
+  checkpoint::BackgroundSaver background_saver;
   DataParallel models;
   LossCheck loss_check;
   std::optional<LossScaler> scaler;
