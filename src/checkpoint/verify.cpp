@@ -1,29 +1,17 @@
 #include "checkpoint/verify.h"
 
-#include <ATen/Parallel.h>
-
 #include <algorithm>
-#include <future>
 
 #include "checkpoint/all_ranks.h"
 #include "checkpoint/folder.h"
 #include "checkpoint/format/checksum.h"
+#include "base/json.h"
+#include "compat/parallel.h"
 
 namespace heddle::checkpoint {
 namespace {
 
-constexpr std::size_t kHashedBytes = std::size_t{256} << 10;  // hashed while it is in the core's cache
-
-/// Calls `work(from, to)` on shares of a range on as many threads as LibTorch has.
-/// `at::parallel_for` would use one, as Heddle is not compiled with OpenMP.
-void in_parallel(std::int64_t size, const std::function<void(std::int64_t, std::int64_t)>& work) {
-  const std::int64_t shares = std::clamp<std::int64_t>(size, 1, at::get_num_threads());
-  const auto run = [&](std::int64_t share) { work(size * share / shares, size * (share + 1) / shares); };
-  std::vector<std::future<void>> others;
-  for (std::int64_t share = 1; share < shares; ++share) others.push_back(std::async(std::launch::async, run, share));
-  run(0);
-  for (std::future<void>& other : others) other.get();
-}
+constexpr std::size_t kBufferBytes = std::size_t{256} << 10;  // hashed while it is in the core's cache
 
 void verify_block(const File& file, const DataFile& record, std::uint64_t block, std::string& buffer) {
   const std::uint64_t end = std::min(record.bytes, (block + 1) * kBlockBytes);
@@ -90,8 +78,8 @@ void verify_file(const fs::path& folder, const DataFile& file, std::size_t index
               ".");
   }
   const auto blocks = static_cast<std::int64_t>((file.checksums.size() + count - 1 - index) / count);
-  in_parallel(blocks, [&](std::int64_t from, std::int64_t to) {
-    std::string buffer(std::min<std::uint64_t>(kHashedBytes, file.bytes), '\0');
+  in_parallel(blocks, /*grain=*/1, [&](std::int64_t from, std::int64_t to) {
+    std::string buffer(std::min<std::uint64_t>(kBufferBytes, file.bytes), '\0');
     for (std::int64_t turn = from; turn < to; ++turn) verify_block(opened, file, index + (turn * count), buffer);
   });
 }
@@ -105,12 +93,13 @@ Manifest verified_manifest(Group& group, const fs::path& folder, const Call& cal
 
 std::optional<fs::path> newest_intact(Group& group, const fs::path& folder, CallSite site) {
   const Call call{"newest_checkpoint", site};
-  std::istringstream names(ask_rank_zero(group, call, [&] {
-    std::string list;
-    for (const fs::path& path : checkpoints_in(folder)) list += (path == folder ? "" : path.filename().string()) + '/';
-    return list;
-  }));
-  for (std::string name; std::getline(names, name, '/');) {
+  const std::string listing = ask_rank_zero(group, call, [&] {
+    std::vector<std::string> names;
+    for (const fs::path& path : checkpoints_in(folder)) names.push_back(path == folder ? "" : path.filename().string());
+    return encode_json(names);
+  });
+  const auto names = decode_json<std::vector<std::string>>(listing).value();
+  for (const std::string& name : names) {
     Manifest manifest;
     fs::path path = name.empty() ? folder : folder / name;
     const std::string damage = find_damage(group, path, call, manifest);

@@ -7,6 +7,7 @@
 #include "checkpoint/all_ranks.h"
 #include "checkpoint/data_file.h"
 #include "checkpoint/folder.h"
+#include "base/json.h"
 
 namespace heddle::checkpoint {
 namespace {
@@ -62,10 +63,13 @@ void write_checkpoint(Group& group, const fs::path& path, const Share& share, co
                       CallSite site) {
   const Call call{"save", site};
   std::optional<Destination> destination;
-  std::string save_id = ask_rank_zero(
-      group, call, [&] { return unique_digits() + (destination.emplace(path).folder() == path ? '=' : '+'); });
-  const fs::path folder = save_id.ends_with('=') ? path : staging_folder_of(path);
-  save_id.pop_back();
+  const std::string answer = ask_rank_zero(group, call, [&] {
+    const bool is_staged = destination.emplace(path).folder() != path;
+    return encode_json(std::vector<std::string>{unique_digits(), is_staged ? "staged" : "in place"});
+  });
+  const auto plan = decode_json<std::vector<std::string>>(answer).value();
+  const std::string& save_id = plan.at(0);
+  const fs::path folder = plan.at(1) == "staged" ? staging_folder_of(path) : path;
 
   const fs::path own_file = folder / data_file_name(save_id, group.rank());
   std::string manifest;

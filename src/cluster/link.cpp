@@ -4,42 +4,22 @@
 
 #include <array>
 #include <cerrno>
-#include <cstdint>
 #include <string_view>
+
+#include "base/json.h"
 
 namespace heddle {
 namespace {
 
-// A message is this mark and one counted string, which holds a counted string for each field.
-constexpr std::string_view kMark = "heddle/1";
-constexpr std::size_t kCountBytes = 4;
+// A message is a line: this mark, which tells Heddle from other programs, and a JSON array of strings.
+constexpr std::string_view kMark = "heddle/2";
 constexpr std::size_t kLargestMessage = std::size_t{16} << 20;
-
-void append_counted(std::string& target, std::string_view text) {
-  for (std::size_t byte = 0; byte < kCountBytes; ++byte) target += static_cast<char>(text.size() >> (8 * byte));
-  target += text;
-}
-
-/// Takes one from the front of `source`, if all of it is there.
-std::optional<std::string_view> take_counted(std::string_view& source) {
-  if (source.size() < kCountBytes) return std::nullopt;
-  std::size_t count = 0;
-  for (std::size_t byte = 0; byte < kCountBytes; ++byte) {
-    count |= std::size_t{static_cast<std::uint8_t>(source[byte])} << (8 * byte);
-  }
-  if (source.size() - kCountBytes < count) return std::nullopt;
-  const std::string_view text = source.substr(kCountBytes, count);
-  source.remove_prefix(kCountBytes + count);
-  return text;
-}
 
 }  // namespace
 
 void Link::send(const Message& message) {
   if (closed_) return;
-  std::string fields;
-  for (const std::string& field : message) append_counted(fields, field);
-  append_counted(unsent_ += kMark, fields);
+  unsent_.append(kMark).append(encode_json(message)).push_back('\n');
   flush();
 }
 
@@ -53,17 +33,15 @@ void Link::flush() {
 void Link::finish_sending() { shutdown(socket_.get(), SHUT_WR); }
 
 std::optional<Message> Link::take_message() {
-  std::string_view rest = received_;
-  foreign_ = !kMark.starts_with(rest.substr(0, kMark.size())) || rest.size() > kLargestMessage;
-  if (foreign_ || rest.size() < kMark.size()) return std::nullopt;
-  rest.remove_prefix(kMark.size());
-  auto fields = take_counted(rest);
-  if (!fields) return std::nullopt;
-  Message message;
-  while (const auto field = take_counted(*fields)) message.emplace_back(*field);
-  foreign_ = message.empty() || !fields->empty();
-  received_.erase(0, received_.size() - rest.size());
-  return foreign_ ? std::nullopt : std::optional(std::move(message));
+  const std::string_view text = received_;
+  foreign_ = !kMark.starts_with(text.substr(0, kMark.size())) || text.size() > kLargestMessage;
+  const std::size_t end = text.find('\n');
+  if (foreign_ || end == std::string_view::npos) return std::nullopt;
+  std::optional<Message> message = decode_json<Message>(text.substr(kMark.size(), end - kMark.size()));
+  received_.erase(0, end + 1);
+  foreign_ = !message || message->empty();
+  if (foreign_) message.reset();
+  return message;
 }
 
 std::optional<Message> Link::receive() {

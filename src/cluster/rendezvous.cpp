@@ -7,12 +7,12 @@
 #include <algorithm>
 #include <filesystem>
 #include <map>
-#include <sstream>
 #include <thread>
 
 #include "base/hash.h"
 #include "base/text.h"
 #include "os/socket.h"
+#include "base/json.h"
 
 namespace heddle {
 namespace {
@@ -22,14 +22,6 @@ using Clock = std::chrono::steady_clock;
 using Guest = Reception::Guest;
 
 constexpr auto kProgressInterval = 500ms;
-
-std::vector<int> read_numbers(const std::string& text) {
-  std::istringstream stream(text);
-  stream.imbue(std::locale::classic());
-  std::vector<int> numbers;
-  for (int number = 0; stream >> number;) numbers.push_back(number);
-  return numbers;
-}
 
 void allow_descriptors(int count) {
   rlimit limit = {};
@@ -82,10 +74,12 @@ class Attendance {
     enrol(own_);
     for (const Guest& guest : guests) enrol(guest.application);
 
-    const std::string host_of = join(roster.host_of, " ");
+    const std::string host_of = encode_json(roster.host_of);
     const auto orders_for = [&](int host, const std::string& address) {
-      Message orders = {"lead", address, host_of, ""};
-      for (const Application* resident : residents[host]) orders[3] += concat(resident->process, " ");
+      std::vector<pid_t> processes;
+      processes.reserve(residents[host].size());
+      for (const Application* resident : residents[host]) processes.push_back(resident->process);
+      Message orders = {"lead", address, host_of, encode_json(processes)};
       orders.insert(orders.end(), roster.host_names.begin(), roster.host_names.end());
       return orders;
     };
@@ -224,8 +218,13 @@ class Attendance {
   }
 
   std::unique_ptr<JobBoard> lead(const Message& orders) {
-    const std::vector<int> processes = read_numbers(orders.at(3));
-    const Roster roster{read_numbers(orders[2]), {orders.begin() + 4, orders.end()}, orders[1]};
+    const auto numbers_in = [&](std::size_t field) {
+      auto numbers = decode_json<std::vector<int>>(orders.at(field));
+      if (!numbers) fail("rank 0 sent a roster that this rank cannot read");
+      return *std::move(numbers);
+    };
+    const std::vector<pid_t> processes = numbers_in(3);
+    const Roster roster{numbers_in(2), {orders.begin() + 4, orders.end()}, orders[1]};
     if (std::ssize(roster.host_of) != own_.world_size) fail("rank 0 sent a roster of another size");
     auto board = std::make_unique<JobBoard>(std::move(memory_), own_.rank, roster, timeouts_.watchdog);
     for (std::size_t i = 0; i < processes.size(); ++i) board->set_process(board->local_ranks().at(i), processes[i]);

@@ -45,7 +45,7 @@ class CrossHostBackend final : public BlockingBackend {
     if (root_is_here) share_locally(data, local_index_of(options.rootRank));
     if (links_.network) {
       std::vector<at::Tensor> wire = {root_is_here ? data.clone() : at::empty({data.numel()}, at::kByte)};
-      links_.network->run([&](Backend& gloo) { return gloo.broadcast(wire, between_hosts); });
+      links_.network->run(wire, [&](Backend& gloo, auto& lent) { return gloo.broadcast(lent, between_hosts); });
       if (!root_is_here) data.copy_(wire[0]);
     }
     if (!root_is_here) share_locally(data);
@@ -68,7 +68,7 @@ class CrossHostBackend final : public BlockingBackend {
     }
     if (links_.network) {
       at::Tensor received = at::empty({hosts_ * sent.numel()}, at::kByte);
-      links_.network->run([&](Backend& gloo) { return gloo._allgather_base(received, sent); });
+      links_.network->run({received, sent}, [](Backend& gloo, auto& lent) { return gloo._allgather_base(lent[0], lent[1]); });
       for (std::int64_t host = 0; host < hosts_; ++host) {
         const std::byte* part = &bytes_of(received)[host * sent.numel()];
         for (const int rank : links_.ranks_by_host[host]) {
@@ -88,7 +88,7 @@ class CrossHostBackend final : public BlockingBackend {
       std::vector<at::Tensor> wire = {data.to(wire_dtype_of(data), /*non_blocking=*/false, /*copy=*/true)};
       c10d::AllreduceOptions between_hosts;
       between_hosts.reduceOp = without_mean(options.reduceOp);
-      links_.network->run([&](Backend& gloo) { return gloo.allreduce(wire, between_hosts); });
+      links_.network->run(wire, [&](Backend& gloo, auto& lent) { return gloo.allreduce(lent, between_hosts); });
       data.copy_(wire[0]);
     }
     share_locally(data);
@@ -162,7 +162,7 @@ class CrossHostBackend final : public BlockingBackend {
     std::vector<std::int64_t> rows_sent;
     rows_sent.reserve(hosts_);
     for (const auto& ranks : links_.ranks_by_host) rows_sent.push_back(std::ssize(ranks));
-    links_.network->run([&](Backend& gloo) { return gloo.alltoall_base(received, sent, rows_received, rows_sent); });
+    links_.network->run({received, sent}, [&](Backend& gloo, auto& lent) { return gloo.alltoall_base(lent[0], lent[1], rows_received, rows_sent); });
 
     const at::Tensor terms = received.to(of_host.scalar_type());
     std::vector<const std::byte*> sources(hosts_);

@@ -5,13 +5,10 @@
 #include <algorithm>
 #include <csignal>
 #include <future>
-#include <thread>
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
+#include <ATen/ops/from_blob.h>
 
 #include "base/exception_text.h"
-#include "base/text.h"
-#include "os/platform.h"
-#include "os/tcp_connections.h"
 
 namespace heddle {
 namespace {
@@ -42,10 +39,9 @@ class BrokenPipesBlocked {
 }  // namespace
 
 GlooNetwork::GlooNetwork(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size, const Route& route,
-                         std::chrono::milliseconds timeout, std::chrono::seconds watchdog, WaitPolicy policy)
-    : policy_(std::move(policy)), watchdog_(watchdog) {
+                         std::chrono::milliseconds timeout, WaitPolicy policy)
+    : policy_(std::move(policy)) {
   using Gloo = c10d::ProcessGroupGloo;
-  const std::set<int> earlier = tcp_connections();
   // The policy has the real limit: it can name the late rank, and does not count a suspension.
   auto options =
       Gloo::Options::create(std::min<std::chrono::milliseconds>(timeout + std::chrono::days(7), std::chrono::days(24)));
@@ -60,23 +56,17 @@ GlooNetwork::GlooNetwork(const c10::intrusive_ptr<c10d::Store>& store, int rank,
   } catch (...) {
     throw NetworkError(text_of(std::current_exception()));
   }
-  std::ranges::set_difference(tcp_connections(), earlier, std::back_inserter(connections_));
-  std::ranges::for_each(connections_, platform::probe_when_idle);
 }
 
-void GlooNetwork::require_peers_answer() const {
-  // Later than the heartbeats' limit, as they can say more. They may take another link, though.
-  const auto limit = watchdog_ + std::chrono::seconds(3);
-  for (const int connection : connections_) {
-    if (watchdog_.count() == 0 || platform::unanswered_for(connection) < limit) continue;
-    throw NetworkError(concat("the host at ", peer_address_of(connection),
-                              " is cut off: it has answered no packet for ", limit.count(), " s"));
+void GlooNetwork::run(const Tensors& tensors, const Start& start) {
+  // Gloo's thread drops its references a moment after it has announced the result. If they owned the memory, it would be
+  // freed at some later time, and fabric.memory() would vary from run to run. So Gloo gets aliases that own nothing.
+  Tensors aliases;
+  for (const at::Tensor& tensor : tensors) {
+    aliases.push_back(at::from_blob(tensor.data_ptr(), tensor.sizes(), tensor.strides(), tensor.options()));
   }
-}
-
-void GlooNetwork::run(const std::function<c10::intrusive_ptr<c10d::Work>(c10d::Backend&)>& start) {
   const auto began = std::chrono::steady_clock::now();
-  const c10::intrusive_ptr<c10d::Work> work = start(*gloo_);
+  const c10::intrusive_ptr<c10d::Work> work = start(*gloo_, aliases);
   // Work::wait can time out only by throwing.
   const auto signal = std::make_shared<std::promise<void>>();
   const std::future<void> done = signal->get_future();
@@ -85,8 +75,8 @@ void GlooNetwork::run(const std::function<c10::intrusive_ptr<c10d::Work>(c10d::B
     try {
       policy_.check(std::nullopt,
                     std::chrono::floor<std::chrono::milliseconds>(std::chrono::steady_clock::now() - began));
-      if (std::chrono::steady_clock::now() - began > std::chrono::seconds(1)) require_peers_answer();
     } catch (...) {
+      work->getFuture()->addCallback([tensors](c10::ivalue::Future& /*result*/) {});  // it may still write to them
       std::ignore = gloo_.release();  // its destructor would wait for the operation
       throw;
     }
@@ -96,8 +86,6 @@ void GlooNetwork::run(const std::function<c10::intrusive_ptr<c10d::Work>(c10d::B
   } catch (...) {
     throw NetworkError(text_of(std::current_exception()));
   }
-  // Gloo's thread lets go of the work, and so of its tensors, a moment after it has announced the result.
-  while (work.use_count() > 1) std::this_thread::yield();
 }
 
 }  // namespace heddle

@@ -13,6 +13,9 @@ namespace heddle {
 /// Gloo, on ports that the system picks, with waits that can be given up.
 class GlooNetwork {
  public:
+  using Tensors = std::vector<at::Tensor>;
+  using Start = std::function<c10::intrusive_ptr<c10d::Work>(c10d::Backend&, Tensors&)>;
+
   struct Route {
     /// Used if given.
     std::string interface;
@@ -20,19 +23,16 @@ class GlooNetwork {
   };
 
   GlooNetwork(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size, const Route& route,
-              std::chrono::milliseconds timeout, std::chrono::seconds watchdog, WaitPolicy policy);
+              std::chrono::milliseconds timeout, WaitPolicy policy);
 
-  /// Starts an operation and waits for it. Throws what the policy throws, or a `NetworkError`.
-  /// An operation that was given up goes on, so its tensors must own their memory and have no other use.
-  void run(const std::function<c10::intrusive_ptr<c10d::Work>(c10d::Backend&)>& start);
+  /// Starts an operation and waits for it. `start` must give Gloo only the aliases of `tensors` that it is passed.
+  /// Throws what the policy throws, or a `NetworkError`. An operation that was given up goes on, so `tensors` must own
+  /// their memory and have no other use.
+  void run(const Tensors& tensors, const Start& start);
 
  private:
   c10::intrusive_ptr<c10d::Backend> gloo_;
-  void require_peers_answer() const;
-
   WaitPolicy policy_;
-  std::chrono::seconds watchdog_;
-  std::vector<int> connections_;  // those that Gloo opened, which it does not tell
 };
 
 }  // namespace heddle

@@ -11,7 +11,7 @@
 #include <numeric>
 
 #include "cpu/kernels.h"
-#include "cpu/parallel.h"
+#include "compat/parallel.h"
 #include "cpu/reroute.h"
 #include "cpu/vectorised.h"
 

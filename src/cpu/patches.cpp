@@ -6,7 +6,7 @@
 #include <cstring>
 #include <vector>
 
-#include "cpu/parallel.h"
+#include "compat/parallel.h"
 #include "cpu/transpose.h"
 #include "cpu/vectorised.h"
 

@@ -12,7 +12,7 @@
 
 #include "compat/onednn.h"
 #include "cpu/kernels.h"
-#include "cpu/parallel.h"
+#include "compat/parallel.h"
 #include "cpu/product_panel.h"
 #include "cpu/reroute.h"
 

@@ -13,6 +13,7 @@
 #include "base/text.h"
 #include "comm/shared_outcome.h"
 #include "comm/value_collectives.h"
+#include "base/json.h"
 
 namespace heddle {
 namespace {
@@ -32,9 +33,12 @@ at::Tensor join_batches(const std::vector<at::Tensor>& batches) {
 
 /// A tensor of no rows, shaped as those of the ranks that have some.
 at::Tensor common_form(Group& group, const at::Tensor& own, c10::Device device) {
-  std::string form;
-  if (own.defined())
-    form = concat(static_cast<int>(own.scalar_type()), ' ', own.is_cpu(), ' ', join(own.sizes().slice(1), " "));
+  std::string form;  // the dtype, whether it is on the CPU, and the shape of a row
+  if (own.defined()) {
+    std::vector<std::int64_t> numbers = {static_cast<std::int64_t>(own.scalar_type()), own.is_cpu() ? 1 : 0};
+    numbers.insert(numbers.end(), own.sizes().begin() + 1, own.sizes().end());
+    form = encode_json(numbers);
+  }
   const std::vector<std::string> forms = group.all_gather(form);
   const std::vector<std::string> names =
       group.all_gather(own.defined() ? concat(describe(own), " on ", own.device()) : "");
@@ -45,13 +49,10 @@ at::Tensor common_form(Group& group, const at::Tensor& own, c10::Device device) 
       refuse_gather("Rank ", first, " has ", names[first], ", and rank ", rank, " has ", names[rank],
                     ". Their rows must be alike.");
   }
-  std::istringstream words(forms[first]);
-  int dtype = 0;
-  bool on_cpu = false;
-  words >> dtype >> on_cpu;
+  const auto numbers = decode_json<std::vector<std::int64_t>>(forms[first]).value();
   std::vector<std::int64_t> sizes = {0};
-  for (std::int64_t size = 0; words >> size;) sizes.push_back(size);
-  return at::empty(sizes, at::dtype(static_cast<c10::ScalarType>(dtype)).device(on_cpu ? at::kCPU : device));
+  sizes.insert(sizes.end(), numbers.begin() + 2, numbers.end());
+  return at::empty(sizes, at::dtype(static_cast<c10::ScalarType>(numbers[0])).device(numbers[1] != 0 ? at::kCPU : device));
 }
 
 }  // namespace

@@ -11,6 +11,7 @@
 #include "base/text.h"
 #include "os/environment.h"
 #include "os/platform.h"
+#include "base/json.h"
 
 namespace heddle {
 namespace {
@@ -18,23 +19,26 @@ namespace {
 constexpr const char* kVariable = "HEDDLE_INTERNAL_CONSOLE";
 constexpr std::size_t kLongestText = 32768;
 
-/// A script between `heddle run` and the program may have put other files under the same numbers.
-std::string identify(int console, int out, int errors) {
-  std::string text = concat(console);
+/// The console's descriptor, then the inodes of all three. A rank checks the inodes, because a script between
+/// `heddle run` and the program may have opened other files under the same numbers.
+std::vector<std::int64_t> identify(int console, int out, int errors) {
+  std::vector<std::int64_t> identity = {console};
   for (const int descriptor : {console, out, errors}) {
     struct stat status = {};
-    text += concat(" ", fstat(descriptor, &status) == 0 ? status.st_ino : 0);
+    identity.push_back(fstat(descriptor, &status) == 0 ? static_cast<std::int64_t>(status.st_ino) : 0);
   }
-  return text;
+  return identity;
 }
 
 std::optional<int> adopt_console() {
   const auto value = read_variable(kVariable);
   if (!value) return std::nullopt;
   unsetenv(kVariable);  // programs that this rank runs are not part of the job
-  const auto console = parse_integer(value->substr(0, value->find(' ')));
-  if (!console || *value != identify(*console, STDOUT_FILENO, STDERR_FILENO)) return std::nullopt;
-  fcntl(*console, F_SETFD, FD_CLOEXEC);
+  const auto identity = decode_json<std::vector<std::int64_t>>(*value);
+  if (!identity || identity->empty()) return std::nullopt;
+  const auto console = static_cast<int>(identity->front());
+  if (*identity != identify(console, STDOUT_FILENO, STDERR_FILENO)) return std::nullopt;
+  fcntl(console, F_SETFD, FD_CLOEXEC);
   std::setvbuf(stdout, nullptr, _IOLBF, BUFSIZ);  // on a pipe, lines would be held back by the thousand
   return console;
 }
@@ -68,7 +72,7 @@ OutputPipes::OutputPipes() {
 }
 
 std::string OutputPipes::variable(int console) const {
-  return concat(kVariable, "=", identify(console, writing[0].get(), writing[1].get()));
+  return concat(kVariable, "=", encode_json(identify(console, writing[0].get(), writing[1].get())));
 }
 
 std::array<Descriptor, 2> open_console() {

@@ -9,7 +9,6 @@
 #include <csignal>
 #include <cstdlib>
 #include <filesystem>
-#include <sstream>
 #include <string>
 #include <vector>
 
@@ -17,6 +16,7 @@
 #include "launch/console.h"
 #include "os/environment.h"
 #include "os/platform.h"
+#include "base/json.h"
 
 namespace heddle {
 namespace {
@@ -35,9 +35,9 @@ ProcessStart read_process_start() {
   start.directory = std::filesystem::current_path(no_directory);
   start.arguments = platform::command_line();
 
-  std::istringstream handover(read_variable(kHandover).value_or(""));
-  Inheritance given{};
-  if (!(handover >> given.rank >> given.board_descriptor)) return start;
+  const auto handover = decode_json<std::vector<int>>(read_variable(kHandover).value_or(""));
+  if (!handover || handover->size() != 2) return start;
+  const Inheritance given{.rank = handover->front(), .board_descriptor = handover->back()};
   // The watchdog ends an orphan and says why. This wakes it if the process is stopped.
   platform::signal_when_parent_ends(SIGCONT);
   // Programs that this rank runs are not part of the job.
@@ -70,7 +70,7 @@ pid_t spawn_rank(const Inheritance& inheritance) {
   const std::string program = platform::executable_path();
   std::vector<std::string> arguments = process_start().arguments;
   if (arguments.empty()) throw Error("[launch] Cannot read this process's command line. Is /proc mounted?");
-  std::vector<std::string> variables = {concat(kHandover, "=", inheritance.rank, " ", inheritance.board_descriptor)};
+  std::vector<std::string> variables = {concat(kHandover, "=", encode_json(std::vector{inheritance.rank, inheritance.board_descriptor}))};
   const std::optional<int> console = own_console();
   std::optional<OutputPipes> output;
   if (console) {

@@ -4,6 +4,9 @@
 
 #include <cstring>
 #include <iomanip>
+#include <nlohmann/json.hpp>
+#include <cmath>
+#include <algorithm>
 
 #include "base/text.h"
 #include "comm/shared_outcome.h"
@@ -27,6 +30,24 @@ std::size_t index_of(Phase phase) { return static_cast<std::size_t>(phase); }
 
 std::string fixed(double number, int digits = 3) { return concat(std::fixed, std::setprecision(digits), number); }
 
+double to_thousandths(double number) { return std::round(number * 1e3) / 1e3; }
+
+using TraceEvent = nlohmann::ordered_json;
+
+/// One line of Chrome's trace format, with a space after each separator.
+std::string line_of(const char* type, std::string_view name, int process, const TraceEvent& fields) {
+  TraceEvent event = {{"ph", type}, {"name", name}, {"pid", process}};
+  event.update(fields);
+  std::string line = event.dump(/*indent=*/0);
+  std::ranges::replace(line, '\n', ' ');
+  return line;
+}
+
+/// Each rank is a process in the trace.
+void add_event(std::ostream& trace, const char* type, std::string_view name, int rank, const TraceEvent& fields) {
+  trace << ",\n" << line_of(type, name, rank + 1, fields);
+}
+
 }  // namespace
 
 std::optional<std::filesystem::path> requested_trace() {
@@ -43,11 +64,10 @@ Profile::Profile(std::filesystem::path trace, Group& world, c10::Device device)
     if (world.rank() != 0) return;
     sums_.resize(world.size());
     trace_.open(path_);
-    trace_ << R"([{"ph": "M", "name": "trace", "pid": 0, "args": {}})";
+    trace_ << '[' << line_of("M", "trace", 0, {{"args", TraceEvent::object()}});
     for (int rank = 0; rank < world.size(); ++rank) {
       const auto name = [&](const char* what, int thread, const std::string& text) {
-        add_event(concat(R"("ph": "M", "name": ")", what, R"(", "pid": )", rank + 1, R"(, "tid": )", thread,
-                         R"(, "args": {"name": ")", text, "\"}"));
+        add_event(trace_, "M", what, rank, {{"tid", thread}, {"args", {{"name", text}}}});
       };
       name("process_name", 1, concat("rank ", rank));
       name("thread_name", 1, "loop");
@@ -94,16 +114,14 @@ void Profile::take_in(int rank, const std::string& message) {
   for (std::size_t at = sizeof(figures); at < message.size(); at += sizeof(Timeline::Span)) {
     Timeline::Span span{};
     std::memcpy(&span, &message[at], sizeof(span));
-    add_event(concat(R"("ph": "X", "name": ")", kNames[index_of(span.phase)], R"(", "pid": )", rank + 1, R"(, "tid": )",
-                     span.phase == Phase::kOverlapped ? 2 : 1, R"(, "ts": )", fixed(span.begin), R"(, "dur": )",
-                     fixed(span.end - span.begin)));
+    add_event(trace_, "X", kNames[index_of(span.phase)], rank, {{"tid", span.phase == Phase::kOverlapped ? 2 : 1},
+               {"ts", to_thousandths(span.begin)},
+               {"dur", to_thousandths(span.end - span.begin)}});
   }
-  add_event(concat(R"("ph": "C", "name": "MiB", "pid": )", rank + 1, R"(, "ts": )", fixed(figures.now),
-                   R"(, "args": {"allocated": )", fixed(figures.allocated_mib), R"(, "peak": )",
-                   fixed(figures.peak_mib), "}"));
+  const TraceEvent memory = {{"allocated", to_thousandths(figures.allocated_mib)},
+                                 {"peak", to_thousandths(figures.peak_mib)}};
+  add_event(trace_, "C", "MiB", rank, {{"ts", to_thousandths(figures.now)}, {"args", memory}});
 }
-
-void Profile::add_event(const std::string& fields) { trace_ << ",\n{" << fields << '}'; }
 
 /// The file is whole JSON after every step, so a job that is killed leaves one too.
 void Profile::end_trace() {

@@ -36,7 +36,6 @@ class Profile {
   };
 
   void take_in(int rank, const std::string& message);
-  void add_event(const std::string& fields);
   void end_trace();
   [[nodiscard]] std::string table() const;
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "cpu/parallel.h"
+#include "compat/parallel.h"
 #include "cpu/vectorised.h"
 
 namespace heddle {

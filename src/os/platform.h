@@ -78,11 +78,6 @@ std::string host_identity();
 /// Fills in the address of a socket on this host that has no file, and returns its length.
 socklen_t local_socket_address(std::string_view name, sockaddr_un& address);
 
-/// Has the kernel ask a TCP connection's other host for an answer every few seconds, without giving up soon.
-void probe_when_idle(int descriptor);
-/// How long that host has left repeated packets unanswered. It answers even for a process that is stopped.
-std::chrono::milliseconds unanswered_for(int descriptor);
-
 struct SocketPeer {
   pid_t process;
   uid_t user;

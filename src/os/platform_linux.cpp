@@ -2,8 +2,6 @@
 #include <heddle/error.h>
 #include <linux/futex.h>
 #include <malloc.h>
-#include <netinet/in.h>
-#include <netinet/tcp.h>
 #include <sched.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
@@ -162,24 +160,6 @@ socklen_t local_socket_address(std::string_view name, sockaddr_un& address) {
   address.sun_family = AF_UNIX;
   const std::size_t length = name.copy(&address.sun_path[1], sizeof(address.sun_path) - 1);
   return offsetof(sockaddr_un, sun_path) + 1 + length;
-}
-
-void probe_when_idle(int descriptor) {
-  const auto set = [&](int level, int option, int value) {
-    setsockopt(descriptor, level, option, &value, sizeof(value));
-  };
-  set(IPPROTO_TCP, TCP_KEEPIDLE, 5);
-  set(IPPROTO_TCP, TCP_KEEPINTVL, 5);
-  set(IPPROTO_TCP, TCP_KEEPCNT, 127);
-  set(SOL_SOCKET, SO_KEEPALIVE, 1);
-}
-
-std::chrono::milliseconds unanswered_for(int descriptor) {
-  tcp_info state = {};
-  socklen_t length = sizeof(state);
-  if (getsockopt(descriptor, IPPROTO_TCP, TCP_INFO, &state, &length) != 0) return {};
-  const bool has_repeated = std::max(state.tcpi_retransmits, state.tcpi_probes) >= 2;
-  return std::chrono::milliseconds(has_repeated ? std::min(state.tcpi_last_ack_recv, state.tcpi_last_data_recv) : 0);
 }
 
 std::optional<SocketPeer> peer_of_local_socket(int descriptor) {

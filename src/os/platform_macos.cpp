@@ -89,8 +89,6 @@ ProcessState state_of_process(pid_t /*process*/) { throw_needs_linux(); }
 bool has_debugger() { throw_needs_linux(); }
 std::string host_identity() { throw_needs_linux(); }
 socklen_t local_socket_address(std::string_view /*name*/, sockaddr_un& /*address*/) { throw_needs_linux(); }
-void probe_when_idle(int /*descriptor*/) { throw_needs_linux(); }
-std::chrono::milliseconds unanswered_for(int /*descriptor*/) { throw_needs_linux(); }
 void at_exit_with_status(void (* /*handler*/)(int)) { throw_needs_linux(); }
 
 }  // namespace heddle::platform

@@ -162,7 +162,7 @@ bool make_container(Node& node) {
   return node.kind == "tuple" || node.kind == "archive";
 }
 
-/// A container's own key holds the names and kinds of its children.
+/// A container's own key holds the names and kinds of its children, as quoted strings. That is part of format 1.
 bool exchange_node(Archive& archive, const std::string& key, Node& node, const OptimizedTensors* optimized,
                    std::size_t depth) {
   if (node.kind == "NoneType") return true;

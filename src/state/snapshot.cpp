@@ -1,11 +1,11 @@
 #include "state/snapshot.h"
 
 #include <algorithm>
-#include <iomanip>
 
 #include "base/hash.h"
 #include "checkpoint/all_ranks.h"
 #include "checkpoint/format/checksum.h"
+#include "base/json.h"
 
 namespace heddle::checkpoint {
 namespace {
@@ -14,16 +14,8 @@ using Digests = std::map<std::string, std::uint64_t>;
 
 constexpr std::uint64_t kShared = 0;  // the digest of a value on which the ranks agree anyway
 
-Digests share_digests(Group& world, const Call& call, const Digests& own) {
-  std::istringstream text(ask_rank_zero(world, call, [&] {
-    std::string lines;
-    for (const auto& [key, digest] : own) lines += concat(std::quoted(key), ' ', digest, '\n');
-    return lines;
-  }));
-  text.imbue(std::locale::classic());
-  Digests digests;
-  for (std::string key; text >> std::quoted(key);) text >> digests[key];
-  return digests;
+Digests digests_of_rank_zero(Group& world, const Call& call, const Digests& own) {
+  return decode_json<Digests>(ask_rank_zero(world, call, [&] { return encode_json(own); })).value();
 }
 
 /// Hands each tensor to the rank with the least to write so far. Every rank comes to the same result.
@@ -97,7 +89,7 @@ Share Snapshot::share_out(const Mesh& mesh, const Call& call) const {
   const int rank = mesh.world->rank();
   Digests own;
   if (mesh.world->size() > 1) run_on_all_ranks(*mesh.world, call, [&] { own = digests(); });
-  const Digests first = share_digests(*mesh.world, call, own);
+  const Digests first = digests_of_rank_zero(*mesh.world, call, own);
   const auto differs = [&](const std::string& key) {
     return rank > 0 && (!first.contains(key) || first.at(key) != own.at(key));
   };

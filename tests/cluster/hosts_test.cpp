@@ -86,14 +86,17 @@ TEST_F(Hosts, NameACutOfTheCollectivesOwnLink) {
   job.expect_failure({"cut off", "ranks 0, 1, 2: waiting in barrier", "rank 3: waiting in barrier"}, 2);
 }
 
-TEST_F(Hosts, NameACutOfTheCollectivesOwnLinkInMidTransfer) {
-  // The job is nearly always moving data, but a cut may also meet it in between, so both findings are right.
-  Job job =
-      two_ranks_each("HEDDLE_NETWORK_INTERFACE=eth1 HEDDLE_WATCHDOG=3", program("heddle_scenarios") + " large-forever");
+TEST_F(Hosts, FailAtTheTimeoutIfTheCollectivesOwnLinkIsCutInMidTransfer) {
+  Job job = two_ranks_each("HEDDLE_NETWORK_INTERFACE=eth1 HEDDLE_WATCHDOG=3 HEDDLE_TIMEOUT=12",
+                           program("heddle_scenarios") + " large-forever");
   job.program_of(0).wait_for_output("launched");
   for (int look = 0; bytes_sent(1, "eth1") < 100'000'000; ++look) ASSERT_LT(look, 5000);
   output_of(on(2, "ip link set eth1 down"));
-  job.expect_failure({"cut off"}, 2);
+  job.expect_failure({}, 2);
+  // The job is nearly always moving data. A cut that falls between two transfers is named sooner, by the watchdog.
+  EXPECT_THAT(job.errors(),
+              ::testing::AnyOf(AllOf(HasSubstr("Still waiting for the network"), HasSubstr("did not arrive within 12 s")),
+                               HasSubstr("the network that carries collectives is cut off")));
 }
 
 TEST_F(Hosts, RestartAndResumeWhenALinkComesBack) {

@@ -1,4 +1,4 @@
-#include "cpu/parallel.h"
+#include "compat/parallel.h"
 
 #include <ATen/EmptyTensor.h>
 #include <ATen/Parallel.h>
