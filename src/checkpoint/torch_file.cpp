@@ -1,16 +1,13 @@
 #include "checkpoint/torch_file.h"
 
-#include <caffe2/serialize/inline_container.h>
-
 #include "checkpoint/format/state_dict.h"
+#include "compat/zip_archive.h"
 
 namespace heddle::checkpoint {
 namespace {
 
-using caffe2::serialize::PyTorchStreamReader;
-
 /// The zip library is C, so nothing may be thrown through it: a short count is its failure.
-class Adapter final : public caffe2::serialize::ReadAdapterInterface {
+class Adapter final : public ZipSource {
  public:
   explicit Adapter(const File& file) : file_(file), size_(file.size()) {}
 
@@ -29,7 +26,7 @@ class Adapter final : public caffe2::serialize::ReadAdapterInterface {
   std::size_t size_;
 };
 
-ByteRange locate(PyTorchStreamReader& zip, const File& file, const std::string& name) {
+ByteRange locate(ZipReader& zip, const File& file, const std::string& name) {
   constexpr std::uint64_t kMethodOffset = 8;  // in a record's local header
   if (!zip.hasRecord(name)) malformed("it has no record \"", name, "\"");
   if (file.read(zip.getRecordHeaderOffset(name) + kMethodOffset, 2) != std::string(2, '\0')) {
@@ -44,7 +41,7 @@ ByteRange locate(PyTorchStreamReader& zip, const File& file, const std::string& 
 }  // namespace
 
 std::map<std::string, StoredTensors> read_torch_file(const File& file) try {
-  PyTorchStreamReader zip(std::make_shared<Adapter>(file));
+  ZipReader zip(std::make_shared<Adapter>(file));
   if (zip.hasRecord("constants.pkl")) {
     throw CheckpointError(
         "it is TorchScript, as C++'s torch::save writes. Read it with torch::load, inside fabric.with_full_parameters");
@@ -67,7 +64,7 @@ void write_torch_file(File& file, std::span<const TensorHeading> tensors,
                       const std::function<at::Tensor(std::size_t)>& values) {
   // The writer would end the process if its destructor met a failure, so it is told of none.
   std::exception_ptr failure;
-  caffe2::serialize::PyTorchStreamWriter zip([&](const void* bytes, std::size_t count) {
+  ZipWriter zip([&](const void* bytes, std::size_t count) {
     try {
       if (!failure) file.append({static_cast<const char*>(bytes), count});
     } catch (const CheckpointError&) {

@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
+#include "base/json.h"
 #include "checkpoint/all_ranks.h"
 #include "checkpoint/folder.h"
 #include "checkpoint/format/checksum.h"
-#include "base/json.h"
 #include "compat/parallel.h"
 
 namespace heddle::checkpoint {

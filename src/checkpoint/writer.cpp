@@ -3,11 +3,11 @@
 #include <chrono>
 #include <thread>
 
+#include "base/json.h"
 #include "base/unique_digits.h"
 #include "checkpoint/all_ranks.h"
 #include "checkpoint/data_file.h"
 #include "checkpoint/folder.h"
-#include "base/json.h"
 
 namespace heddle::checkpoint {
 namespace {

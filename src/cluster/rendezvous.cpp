@@ -10,9 +10,9 @@
 #include <thread>
 
 #include "base/hash.h"
+#include "base/json.h"
 #include "base/text.h"
 #include "os/socket.h"
-#include "base/json.h"
 
 namespace heddle {
 namespace {

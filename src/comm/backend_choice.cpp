@@ -54,9 +54,8 @@ Backends connect_backends(const Rendezvous& rendezvous, const std::string& name,
 
   if (rank == neighbours[0]) {
     const GlooNetwork::Route route{rendezvous.network_interface, board.address()};
-    links.network =
-        std::make_shared<GlooNetwork>(make_bulletin_store(board.bulletins(), name + "/gloo/", policy), links.own_host,
-                                      hosts, route, rendezvous.timeout, policy);
+    links.network = std::make_shared<GlooNetwork>(make_bulletin_store(board.bulletins(), name + "/gloo/", policy),
+                                                  links.own_host, hosts, route, rendezvous.timeout, policy);
   }
   return {make_cross_host_backend(links, std::nullopt), make_cross_host_backend(links, rendezvous.gradient_dtype)};
 }

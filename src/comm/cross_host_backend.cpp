@@ -68,7 +68,8 @@ class CrossHostBackend final : public BlockingBackend {
     }
     if (links_.network) {
       at::Tensor received = at::empty({hosts_ * sent.numel()}, at::kByte);
-      links_.network->run({received, sent}, [](Backend& gloo, auto& lent) { return gloo._allgather_base(lent[0], lent[1]); });
+      links_.network->run({received, sent},
+                          [](Backend& gloo, auto& lent) { return gloo._allgather_base(lent[0], lent[1]); });
       for (std::int64_t host = 0; host < hosts_; ++host) {
         const std::byte* part = &bytes_of(received)[host * sent.numel()];
         for (const int rank : links_.ranks_by_host[host]) {
@@ -162,7 +163,9 @@ class CrossHostBackend final : public BlockingBackend {
     std::vector<std::int64_t> rows_sent;
     rows_sent.reserve(hosts_);
     for (const auto& ranks : links_.ranks_by_host) rows_sent.push_back(std::ssize(ranks));
-    links_.network->run({received, sent}, [&](Backend& gloo, auto& lent) { return gloo.alltoall_base(lent[0], lent[1], rows_received, rows_sent); });
+    links_.network->run({received, sent}, [&](Backend& gloo, auto& lent) {
+      return gloo.alltoall_base(lent[0], lent[1], rows_received, rows_sent);
+    });
 
     const at::Tensor terms = received.to(of_host.scalar_type());
     std::vector<const std::byte*> sources(hosts_);

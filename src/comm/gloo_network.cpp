@@ -2,11 +2,11 @@
 
 #include <heddle/error.h>
 
+#include <ATen/ops/from_blob.h>
 #include <algorithm>
 #include <csignal>
 #include <future>
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
-#include <ATen/ops/from_blob.h>
 
 #include "base/exception_text.h"
 
@@ -59,8 +59,8 @@ GlooNetwork::GlooNetwork(const c10::intrusive_ptr<c10d::Store>& store, int rank,
 }
 
 void GlooNetwork::run(const Tensors& tensors, const Start& start) {
-  // Gloo's thread drops its references a moment after it has announced the result. If they owned the memory, it would be
-  // freed at some later time, and fabric.memory() would vary from run to run. So Gloo gets aliases that own nothing.
+  // Gloo's thread drops its references a moment after it has announced the result. If they owned the memory, it would
+  // be freed at some later time, and fabric.memory() would vary from run to run. So Gloo gets aliases that own nothing.
   Tensors aliases;
   for (const at::Tensor& tensor : tensors) {
     aliases.push_back(at::from_blob(tensor.data_ptr(), tensor.sizes(), tensor.strides(), tensor.options()));

@@ -2,6 +2,7 @@
 
 #include <c10/util/flat_hash_map.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
+#include <torch/csrc/autograd/graph_task.h>
 
 #include <algorithm>
 
@@ -33,5 +34,9 @@ std::vector<GraphLeaf> leaves_of(const at::Tensor& loss) {
   }
   return leaves;
 }
+
+NodePointer accumulator_of(const at::Tensor& leaf) { return torch::autograd::impl::grad_accumulator(leaf); }
+
+bool in_backward_pass() { return torch::autograd::get_current_graph_task_id() != -1; }
 
 }  // namespace heddle

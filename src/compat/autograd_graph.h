@@ -21,4 +21,10 @@ struct GraphLeaf {
 /// Misses leaves that only a backward pass nested in a custom function reaches.
 std::vector<GraphLeaf> leaves_of(const at::Tensor& loss);
 
+/// The node that adds gradients to `leaf.grad()`. It is the same one for as long as somebody holds it.
+NodePointer accumulator_of(const at::Tensor& leaf);
+
+/// Whether this thread is running a backward pass, or `torch::autograd::grad`.
+bool in_backward_pass();
+
 }  // namespace heddle

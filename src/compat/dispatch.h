@@ -5,12 +5,9 @@
 
 #include <span>
 
-namespace heddle {
+#include "compat/dispatch_keys.h"
 
-/// The dispatch keys that Heddle borrows. LibTorch 2.11 to 2.16 registers nothing on them, and all rank above autograd.
-constexpr c10::DispatchKey kDatasetRandomKey = c10::DispatchKey::TESTING_ONLY_GenericMode;
-constexpr c10::DispatchKey kForwardKey = c10::DispatchKey::TESTING_ONLY_GenericWrapper;
-constexpr c10::DispatchKey kInterceptKey = c10::DispatchKey::DeferredInit;
+namespace heddle {
 
 // The Library objects below are never freed: that would unregister kernels which other threads may be using at exit.
 
@@ -44,6 +41,12 @@ inline void redispatch_below(c10::DispatchKey key, const c10::OperatorHandle& op
 /// The arguments of a boxed call, which are the last values on its stack.
 inline std::span<c10::IValue> arguments_of(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   return std::span(*stack).last(op.schema().arguments().size());
+}
+
+/// Ends a boxed call with one result, in place of running its operator.
+inline void return_from(const c10::OperatorHandle& op, torch::jit::Stack* stack, c10::IValue result) {
+  torch::jit::drop(*stack, op.schema().arguments().size());
+  stack->push_back(std::move(result));
 }
 
 }  // namespace heddle

@@ -50,4 +50,12 @@ void handle_marked_tensors(c10::BoxedKernel::BoxedKernelFunction_withDispatchKey
   registered_key();
 }
 
+at::Tensor make_marked_tensor(const c10::Storage& storage, at::TensorOptions options, c10::IntArrayRef sizes,
+                              c10::IntArrayRef strides, std::int64_t offset) {
+  const c10::DispatchKeySet keys({options.computeDispatchKey(), kInterceptKey});
+  at::Tensor result = at::detail::make_tensor<c10::TensorImpl>(c10::Storage(storage), keys, options.dtype());
+  result.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides, offset);
+  return result;
+}
+
 }  // namespace heddle

@@ -1,9 +1,11 @@
 #pragma once
 
+#include <ATen/core/Tensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
-#include <c10/core/impl/LocalDispatchKeySet.h>
 
 #include <span>
+
+#include "compat/dispatch_keys.h"
 
 namespace heddle {
 
@@ -24,11 +26,16 @@ class OperatorWatch {
   ~OperatorWatch();
 
  private:
-  c10::impl::IncludeDispatchKeyGuard key_;
+  ThreadKeyGuard key_;
 };
 
 /// Has `kernel` run every operator that is given a tensor with `kInterceptKey` in its key set. It must redispatch.
 void handle_marked_tensors(c10::BoxedKernel::BoxedKernelFunction_withDispatchKeys* kernel);
+
+/// A tensor on `storage`, which may have no memory, that carries `kInterceptKey`. So do the views made of it.
+at::Tensor make_marked_tensor(const c10::Storage& storage, at::TensorOptions options, c10::IntArrayRef sizes,
+                              c10::IntArrayRef strides, std::int64_t offset);
+inline bool is_marked(const at::Tensor& tensor) { return tensor.key_set().has(kInterceptKey); }
 
 /// Calls `visit` with each defined tensor in an operator's argument or result, which may be a list.
 template <class Visit>

@@ -16,6 +16,11 @@ inline void release_storage(c10::StorageImpl& storage, const std::string& messag
 /// Moves in the memory of `donor`, which must be its storage's only user.
 void refill_storage(c10::StorageImpl& storage, const at::Tensor& donor);
 
+inline c10::StorageImpl* storage_of(const c10::Storage& storage) { return storage.unsafeGetStorageImpl(); }
+
+/// How many tensors share this one's storage, counting itself.
+inline std::size_t storage_users(const at::Tensor& tensor) { return tensor.storage().use_count(); }
+
 /// Unlike `Tensor::is_alias_of`, this is safe on released storages.
 inline c10::StorageImpl* storage_of(const at::Tensor& tensor) {
   return tensor.has_storage() ? tensor.storage().unsafeGetStorageImpl() : nullptr;

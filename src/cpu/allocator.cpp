@@ -1,8 +1,5 @@
 #include "cpu/allocator.h"
 
-#include <c10/core/CPUAllocator.h>
-#include <c10/core/impl/alloc_cpu.h>
-
 #include <pthread.h>
 
 #include <algorithm>
@@ -11,13 +8,13 @@
 #include <cstdlib>
 #include <memory>
 
+#include "compat/cpu_allocator.h"
 #include "cpu/block_cache.h"
 #include "os/platform.h"
 
 namespace heddle {
 namespace {
 
-constexpr std::size_t kAlignment = 64;                       // LibTorch's
 constexpr std::size_t kLeastCached = std::size_t{32} << 10;  // malloc reuses smaller blocks well
 
 /// Just before each tensor's data.
@@ -28,13 +25,15 @@ struct Header {
 };
 
 std::uintptr_t seal_of(const void* data) { return ~reinterpret_cast<std::uintptr_t>(data); }
-std::size_t with_header(std::size_t bytes) { return (bytes + (2 * kAlignment) - 1) / kAlignment * kAlignment; }
+std::size_t with_header(std::size_t bytes) {
+  return (bytes + (2 * kTensorAlignment) - 1) / kTensorAlignment * kTensorAlignment;
+}
 
 std::atomic<std::size_t> now = 0;
 std::atomic<std::size_t> peak = 0;
 
 BlockCache& cache() {
-  static auto* const kCache = new BlockCache;  // tensors in static variables outlive any other
+  static auto* const kCache = new BlockCache;  // never freed: a tensor in a static variable may outlive it
   return *kCache;
 }
 
@@ -43,14 +42,14 @@ void* acquire(std::size_t bytes) {
   void* block = bytes >= kLeastCached && bytes < room ? cache().take(room) : nullptr;
   void* from_malloc = nullptr;
   if (block == nullptr) {
-    // Aligning by hand keeps to malloc's quick path. LibTorch's call is for the error that it throws.
-    room = std::max(bytes, room + kAlignment);
+    // malloc is faster than its aligned variants. If it fails, LibTorch's allocator throws the usual error.
+    room = std::max(bytes, room + kTensorAlignment);
     from_malloc = std::malloc(room);
-    if (from_malloc == nullptr) from_malloc = c10::alloc_cpu(room);
+    if (from_malloc == nullptr) from_malloc = allocate_as_libtorch(room);
     block = from_malloc;
-    std::align(kAlignment, 1, block, room);
+    std::align(kTensorAlignment, 1, block, room);
   }
-  void* data = static_cast<std::byte*>(block) + kAlignment;
+  void* data = static_cast<std::byte*>(block) + kTensorAlignment;
   static_cast<Header*>(data)[-1] = {from_malloc, bytes, seal_of(data)};
   return data;
 }
@@ -60,13 +59,13 @@ void release(void* data) {
   now.fetch_sub(header.bytes, std::memory_order_relaxed);
   header.seal = 0;
   if (header.from_malloc != nullptr) return std::free(header.from_malloc);
-  cache().give_back(static_cast<std::byte*>(data) - kAlignment, with_header(header.bytes));
+  cache().give_back(static_cast<std::byte*>(data) - kTensorAlignment, with_header(header.bytes));
 }
 
 /// oneDNN frees by address alone, through whichever allocator is current, so a block may be older than this one.
 [[gnu::no_sanitize_address]] void release_any(void* data) {
   if (data == nullptr) return;
-  (static_cast<Header*>(data) - 1)->seal == seal_of(data) ? release(data) : c10::free_cpu(data);
+  (static_cast<Header*>(data) - 1)->seal == seal_of(data) ? release(data) : free_as_libtorch(data);
 }
 
 class HostAllocator final : public c10::Allocator {
@@ -84,17 +83,17 @@ class HostAllocator final : public c10::Allocator {
 };
 
 c10::Allocator* host_allocator() {
-  static auto* const kAllocator = new HostAllocator;  // tensors in static variables outlive any other
+  static auto* const kAllocator = new HostAllocator;  // never freed: a tensor in a static variable may outlive it
   return kAllocator;
 }
 
 }  // namespace
 
 void install_host_allocator() {
-  if (c10::GetCPUAllocator() != c10::GetDefaultCPUAllocator()) return;
+  if (!cpu_allocator_is_default()) return;
   const auto unlock = [] { cache().mutex().unlock(); };
   [[maybe_unused]] static const int kOnce = pthread_atfork([] { cache().mutex().lock(); }, unlock, unlock);
-  c10::SetCPUAllocator(host_allocator());
+  replace_cpu_allocator(host_allocator());
 }
 
 void set_host_caching(HostCaching caching, int local_ranks) {
@@ -104,7 +103,7 @@ void set_host_caching(HostCaching caching, int local_ranks) {
 }
 
 std::optional<TensorBytes> host_tensor_bytes() {
-  if (c10::GetCPUAllocator() != host_allocator()) return std::nullopt;
+  if (current_cpu_allocator() != host_allocator()) return std::nullopt;
   return TensorBytes{now, peak};
 }
 

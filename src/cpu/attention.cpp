@@ -49,7 +49,7 @@ std::optional<std::tuple<at::Tensor, at::Tensor, at::Tensor>> attention_backward
 }  // namespace
 
 void reroute_attention() {
-  reroute<at::_ops::_scaled_dot_product_flash_attention_for_cpu_backward, Tuning::kAttention, &attention_backward>();
+  reroute<aten_ops::_scaled_dot_product_flash_attention_for_cpu_backward, Tuning::kAttention, &attention_backward>();
 }
 
 }  // namespace heddle

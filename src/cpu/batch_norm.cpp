@@ -1,7 +1,7 @@
 // LibTorch normalises one channel of one sample at a time, which on a small map is too short for its vector loops.
 // Here a batch is a matrix with a row for each sample, and the loops run along its rows, across many channels.
 
-#include <ATen/EmptyTensor.h>
+#include <ATen/core/Tensor.h>
 #include <ATen/ops/native_batch_norm_backward_ops.h>
 #include <ATen/ops/native_batch_norm_ops.h>
 
@@ -10,8 +10,10 @@
 #include <cmath>
 #include <numeric>
 
-#include "cpu/kernels.h"
+#include "compat/bfloat16.h"
 #include "compat/parallel.h"
+#include "compat/tensor.h"
+#include "cpu/kernels.h"
 #include "cpu/reroute.h"
 #include "cpu/vectorised.h"
 
@@ -73,10 +75,7 @@ HEDDLE_VECTORISED Sums sum(Strip strip, const at::Tensor& first, const at::Tenso
 }
 
 [[gnu::always_inline]] inline void store(float& to, float value) { to = value; }
-// Not by BFloat16's constructor, which clang leaves undefined when only a cloned function calls it.
-[[gnu::always_inline]] inline void store(at::BFloat16& to, float value) {
-  to.x = c10::detail::round_to_nearest_even(value);
-}
+[[gnu::always_inline]] inline void store(at::BFloat16& to, float value) { store_rounded(to, value); }
 
 template <class T>
 [[gnu::always_inline]] inline void blend_as(Strip strip, const Blend& by, const T* first, const T* second,
@@ -119,7 +118,7 @@ struct Batch {
     std::fill_n(&values[column], map, static_cast<float>(value));
   }
   [[nodiscard]] double count() const { return static_cast<double>(samples * map); }
-  [[nodiscard]] at::Tensor per_channel() const { return at::detail::empty_cpu({channels}, at::kFloat); }
+  [[nodiscard]] at::Tensor per_channel() const { return empty_on_cpu({channels}, at::kFloat); }
 
   std::int64_t samples;
   std::int64_t channels;
@@ -154,7 +153,7 @@ Results forward(const at::Tensor& input, const Optional& weight, const Optional&
     return std::nullopt;
   }
   const Batch batch(input);
-  const at::Tensor output = at::detail::empty_cpu(input.sizes(), input.scalar_type());
+  const at::Tensor output = empty_on_cpu(input.sizes(), input.scalar_type());
   const at::Tensor means = batch.per_channel();
   const at::Tensor scales = batch.per_channel();
   const auto [gain, shift, mean_so_far, variance_so_far, mean, scale] =
@@ -191,7 +190,7 @@ Results backward(const at::Tensor& any_gradient, const at::Tensor& input, const 
   }
   const Batch batch(input);
   const at::Tensor gradient = any_gradient.contiguous();
-  const at::Tensor of_input = wanted[0] ? at::detail::empty_cpu(input.sizes(), input.scalar_type()) : at::Tensor();
+  const at::Tensor of_input = wanted[0] ? empty_on_cpu(input.sizes(), input.scalar_type()) : at::Tensor();
   const at::Tensor of_weight = batch.per_channel();
   const at::Tensor of_bias = batch.per_channel();
   const auto [gain, mean, scale, of_gain, of_shift] =
@@ -219,8 +218,8 @@ Results backward(const at::Tensor& any_gradient, const at::Tensor& input, const 
 }  // namespace
 
 void reroute_batch_norm() {
-  reroute<at::_ops::native_batch_norm, Tuning::kBatchNorm, &forward>();
-  reroute<at::_ops::native_batch_norm_backward, Tuning::kBatchNorm, &backward>();
+  reroute<aten_ops::native_batch_norm, Tuning::kBatchNorm, &forward>();
+  reroute<aten_ops::native_batch_norm_backward, Tuning::kBatchNorm, &backward>();
 }
 
 }  // namespace heddle

@@ -96,8 +96,8 @@ std::optional<std::tuple<at::Tensor, at::Tensor, at::Tensor>> backward(
 }  // namespace
 
 void reroute_convolution() {
-  reroute<at::_ops::convolution, Tuning::kConvolution, &forward>();
-  reroute<at::_ops::convolution_backward, Tuning::kConvolution, &backward>();
+  reroute<aten_ops::convolution, Tuning::kConvolution, &forward>();
+  reroute<aten_ops::convolution_backward, Tuning::kConvolution, &backward>();
 }
 
 }  // namespace heddle

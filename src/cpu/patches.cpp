@@ -1,12 +1,11 @@
 #include "cpu/patches.h"
 
-#include <ATen/EmptyTensor.h>
-
 #include <algorithm>
 #include <cstring>
 #include <vector>
 
 #include "compat/parallel.h"
+#include "compat/tensor.h"
 #include "cpu/transpose.h"
 #include "cpu/vectorised.h"
 
@@ -62,7 +61,7 @@ HEDDLE_VECTORISED void add_runs(const at::Tensor& matrix, std::int64_t start, co
 
 at::Tensor transposed(const at::Tensor& tensor, std::int64_t rows, c10::IntArrayRef sizes) {
   constexpr std::int64_t kStrip = 128;
-  at::Tensor result = at::detail::empty_cpu(sizes, tensor.scalar_type());
+  at::Tensor result = empty_on_cpu(sizes, tensor.scalar_type());
   const std::int64_t columns = tensor.numel() / rows;
   const std::int64_t bytes = tensor.element_size();
   const auto* from = static_cast<const std::byte*>(tensor.const_data_ptr());
@@ -85,7 +84,7 @@ at::Tensor Patches::gather(const at::Tensor& images) const {
   if (meets_each_pixel_once(*this)) return planes;
   const std::vector<std::int64_t> pixels = pixels_met(*this);
   at::Tensor matrix =
-      at::detail::empty_cpu({channels * kernel[0] * kernel[1], output[0] * output[1] * samples}, images.scalar_type());
+      empty_on_cpu({channels * kernel[0] * kernel[1], output[0] * output[1] * samples}, images.scalar_type());
   const std::int64_t run = samples * images.element_size();
   const auto* from = static_cast<const std::byte*>(planes.const_data_ptr());
   auto* const runs = static_cast<std::byte*>(matrix.mutable_data_ptr());
@@ -111,7 +110,7 @@ at::Tensor Patches::scatter(const at::Tensor& matrix) const {
   at::Tensor planes = matrix;
   if (!meets_each_pixel_once(*this)) {
     const std::vector<std::int64_t> pixels = pixels_met(*this);
-    planes = at::detail::empty_cpu({channels, plane}, at::kFloat);
+    planes = empty_on_cpu({channels, plane}, at::kFloat);
     float* const sums = planes.mutable_data_ptr<float>();
     in_parallel(channels, 1 + (kLeastMovedPerThread * channels / matrix.numel()),
                 [&](std::int64_t first, std::int64_t end) {

@@ -1,7 +1,6 @@
 #include "cpu/products.h"
 
 #include <ATen/Context.h>
-#include <ATen/EmptyTensor.h>
 #include <ATen/Parallel.h>
 #include <ATen/ops/addmm_ops.h>
 #include <ATen/ops/bmm_ops.h>
@@ -11,8 +10,9 @@
 #include <numeric>
 
 #include "compat/onednn.h"
-#include "cpu/kernels.h"
 #include "compat/parallel.h"
+#include "compat/tensor.h"
+#include "cpu/kernels.h"
 #include "cpu/product_panel.h"
 #include "cpu/reroute.h"
 
@@ -37,7 +37,7 @@ FloatMatrix matrix_of(const at::Tensor& tensor, std::int64_t index) {
 at::Tensor result_for(const at::Tensor& left, const at::Tensor& right) {
   c10::DimVector sizes(left.sizes());
   sizes.back() = right.size(-1);
-  return at::detail::empty_cpu(sizes, at::kFloat);
+  return empty_on_cpu(sizes, at::kFloat);
 }
 
 at::Tensor multiply_in_panels(const at::Tensor& left, const at::Tensor& right, FloatMatrix addend) {
@@ -127,9 +127,9 @@ bool blas_leaves_avx512_unused() {
 }
 
 void reroute_products() {
-  reroute<at::_ops::mm, Tuning::kProducts, &mm>();
-  reroute<at::_ops::bmm, Tuning::kProducts, &bmm>();
-  reroute<at::_ops::addmm, Tuning::kProducts, &addmm>();
+  reroute<aten_ops::mm, Tuning::kProducts, &mm>();
+  reroute<aten_ops::bmm, Tuning::kProducts, &bmm>();
+  reroute<aten_ops::addmm, Tuning::kProducts, &addmm>();
 }
 
 }  // namespace heddle

@@ -10,10 +10,10 @@
 #include <numeric>
 
 #include "base/describe.h"
+#include "base/json.h"
 #include "base/text.h"
 #include "comm/shared_outcome.h"
 #include "comm/value_collectives.h"
-#include "base/json.h"
 
 namespace heddle {
 namespace {
@@ -52,7 +52,8 @@ at::Tensor common_form(Group& group, const at::Tensor& own, c10::Device device) 
   const auto numbers = decode_json<std::vector<std::int64_t>>(forms[first]).value();
   std::vector<std::int64_t> sizes = {0};
   sizes.insert(sizes.end(), numbers.begin() + 2, numbers.end());
-  return at::empty(sizes, at::dtype(static_cast<c10::ScalarType>(numbers[0])).device(numbers[1] != 0 ? at::kCPU : device));
+  return at::empty(sizes,
+                   at::dtype(static_cast<c10::ScalarType>(numbers[0])).device(numbers[1] != 0 ? at::kCPU : device));
 }
 
 }  // namespace

@@ -1,6 +1,5 @@
 #include "data/loader.h"
 
-#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/ops/from_blob.h>
 #include <heddle/error.h>
 
@@ -10,6 +9,7 @@
 
 #include "base/hash.h"
 #include "base/text.h"
+#include "compat/generators.h"
 #include "data/random_scope.h"
 #include "device/selection.h"
 #include "device/timeline.h"
@@ -34,7 +34,7 @@ Loader::Loader(BatchSource source, const torch::data::DataLoaderOptions& batchin
       context_(std::move(context)),
       uploader_(context_.device, source_.map_tensors),
       site_(site),
-      fallback_seed_(at::detail::getDefaultCPUGenerator().current_seed()),
+      fallback_seed_(default_cpu_generator().current_seed()),
       samples_per_epoch_(source_.size.value_or(0)) {
   if (options_.tail == Tail::kAuto) options_.tail = source_.order == Order::kSequential ? Tail::kUneven : Tail::kPad;
   validate();

@@ -1,9 +1,10 @@
 #pragma once
 
 #include <ATen/core/Generator.h>
-#include <c10/core/impl/LocalDispatchKeySet.h>
 
 #include <cstdint>
+
+#include "compat/dispatch_keys.h"
 
 namespace heddle {
 
@@ -23,7 +24,7 @@ class RandomScope {
   std::uint64_t seed_;
   at::Generator generator_;
   RandomScope* outer_;
-  c10::impl::IncludeDispatchKeyGuard key_;
+  ThreadKeyGuard key_;
 };
 
 }  // namespace heddle

@@ -1,4 +1,3 @@
-#include <ATen/EmptyTensor.h>
 #include <heddle/error.h>
 #include <heddle/tensor_dataset.h>
 
@@ -6,6 +5,7 @@
 
 #include "base/describe.h"
 #include "base/text.h"
+#include "compat/tensor.h"
 #include "device/copy.h"
 
 namespace heddle::detail {
@@ -30,7 +30,7 @@ std::size_t count_rows(const Leaves& samples) {
 
 at::Tensor index_of_rows(c10::ArrayRef<std::size_t> rows) {
   // Not a view of `rows`: autograd or a device may read it later.
-  at::Tensor index = at::detail::empty_cpu({std::ssize(rows)}, at::kLong);
+  at::Tensor index = empty_on_cpu({std::ssize(rows)}, at::kLong);
   std::ranges::copy(rows, index.mutable_data_ptr<std::int64_t>());
   return index;
 }

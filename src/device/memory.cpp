@@ -1,6 +1,5 @@
 #include "device/memory.h"
 
-#include <ATen/detail/MPSHooksInterface.h>
 #include <c10/core/CachingDeviceAllocator.h>
 #include <heddle/error.h>
 
@@ -8,6 +7,7 @@
 #include <iomanip>
 
 #include "base/text.h"
+#include "compat/device_backends.h"
 #include "cpu/allocator.h"
 #include "os/platform.h"
 
@@ -36,7 +36,7 @@ Memory host_memory() {
 std::size_t mps_peak = 0;
 
 Memory mps_memory() {
-  const auto& mps = at::detail::getMPSHooks();
+  const auto& mps = mps_interface();
   const std::size_t allocated = mps.getCurrentAllocatedMemory();
   return {allocated, mps_peak = std::max(mps_peak, allocated), mps.getDriverAllocatedMemory(),
           mps.getRecommendedMaxMemory()};

@@ -2,7 +2,6 @@
 
 #include <ATen/Context.h>
 #include <ATen/Parallel.h>
-#include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include <algorithm>
 #include <array>
@@ -10,6 +9,7 @@
 #include <numeric>
 
 #include "base/text.h"
+#include "compat/device_backends.h"
 #include "os/environment.h"
 #include "os/platform.h"
 
@@ -21,9 +21,7 @@ using c10::DeviceType;
 // A plug-in comes first: whoever loaded one means to use it.
 constexpr std::array kByPreference = {DeviceType::PrivateUse1, DeviceType::CUDA, DeviceType::XPU, DeviceType::MPS};
 
-int count_of(DeviceType type) {
-  return c10::impl::hasDeviceGuardImpl(type) ? c10::impl::getDeviceGuardImpl(type)->deviceCount() : 0;
-}
+int count_of(DeviceType type) { return has_device_interface(type) ? device_interface(type).deviceCount() : 0; }
 
 std::string name_of(DeviceType type) { return c10::DeviceTypeName(type, /*lower_case=*/true); }
 
@@ -46,7 +44,7 @@ std::string why_absent(Accelerator accelerator, bool built_in) {
            "\"tpu\"";
   }
   if (built_in) return "no such device is visible, or its driver is missing or too old";
-  if (std::ranges::none_of(kByPreference, c10::impl::hasDeviceGuardImpl)) {
+  if (std::ranges::none_of(kByPreference, has_device_interface)) {
     return "this LibTorch is CPU-only, or the linker has dropped its library for that device";
   }
   return "this build of LibTorch has no backend for it";
@@ -57,7 +55,7 @@ DeviceType select_type(Accelerator accelerator) {
   for (const DeviceType type : kByPreference) {
     if (!matches(accelerator, type)) continue;
     if (count_of(type) > 0) return type;
-    built_in = built_in || c10::impl::hasDeviceGuardImpl(type);
+    built_in = built_in || has_device_interface(type);
   }
   if (accelerator == "auto" || accelerator == "cpu") return DeviceType::CPU;
   throw UsageError(concat("[launch] accelerator \"", accelerator,
@@ -100,7 +98,7 @@ std::vector<c10::Device> select_devices(Accelerator accelerator, const Devices& 
 }
 
 void make_current(c10::Device device) {
-  if (!device.is_cpu()) c10::impl::getDeviceGuardImpl(device.type())->setDevice(device);
+  if (!device.is_cpu()) device_interface(device.type()).setDevice(device);
 }
 
 void prepare_device(c10::Device device, const Options& options) {

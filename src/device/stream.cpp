@@ -1,16 +1,14 @@
 #include "device/stream.h"
 
-#include <c10/core/impl/DeviceGuardImplInterface.h>
-
 #include <array>
 #include <mutex>
+
+#include "compat/device_backends.h"
 
 namespace heddle {
 namespace {
 
-const c10::impl::DeviceGuardImplInterface& backend_of(c10::Device device) {
-  return *c10::impl::getDeviceGuardImpl(device.type());
-}
+const auto& backend_of(c10::Device device) { return device_interface(device.type()); }
 
 /// A plug-in need not implement them, and says so only by throwing.
 bool offers_streams(c10::Device device) {

@@ -1,27 +1,27 @@
 #include <heddle/error.h>
 #include <heddle/module.h>
 #include <heddle/nn/script_module.h>
-#include <torch/csrc/jit/runtime/graph_executor.h>
-#include <torch/csrc/jit/serialization/import.h>
 
 #include <unordered_set>
 
 #include "base/exception_text.h"
 #include "base/text.h"
+#include "compat/script.h"
+#include "compat/tensor.h"
 
 namespace heddle {
 
 torch::OrderedDict<std::string, torch::Tensor> detail::parameters_of(const torch::nn::Module& model, bool recurse) {
-  std::unordered_set<const c10::TensorImpl*> of_scripts;
+  std::unordered_set<TensorId> of_scripts;
   model.apply([&](const torch::nn::Module& part) {
     if (dynamic_cast<const nn::ScriptModule*>(&part) == nullptr) return;
-    for (const torch::Tensor& parameter : part.parameters()) of_scripts.insert(parameter.unsafeGetTensorImpl());
+    for (const torch::Tensor& parameter : part.parameters()) of_scripts.insert(identity_of(parameter));
   });
   if (of_scripts.empty()) return model.named_parameters(recurse);
   torch::OrderedDict<std::string, torch::Tensor> listed;
-  std::unordered_set<const c10::TensorImpl*> seen;
+  std::unordered_set<TensorId> seen;
   for (const auto& parameter : model.named_parameters(recurse)) {
-    const c10::TensorImpl* identity = parameter->unsafeGetTensorImpl();
+    TensorId identity = identity_of(*parameter);
     if (!of_scripts.contains(identity) || seen.insert(identity).second) listed.insert(parameter.key(), *parameter);
   }
   return listed;
@@ -33,7 +33,7 @@ namespace heddle::nn {
 namespace {
 
 torch::jit::Module read_script(const std::filesystem::path& path) try {
-  return torch::jit::load(path.string(), at::Device(at::kCPU));
+  return load_script_on_cpu(path.string());
 } catch (...) {
   throw CheckpointError(concat("[ScriptModule] Cannot read ", path.string(), ": ", text_of(std::current_exception()),
                                "\nIt must come from torch.jit.save. For a file of weights, use fabric.load_weights."));
@@ -91,12 +91,10 @@ void ScriptModule::train(bool on) {
 }
 
 c10::IValue ScriptModule::invoke(const std::string& method, std::vector<c10::IValue> inputs) {
-  // Operator by operator, as a C++ model runs. The optimiser's fused graphs would escape autocast and sharding.
-  const torch::jit::GraphOptimizerEnabledGuard unoptimised(false);
   // A script that assigns to a buffer puts a new tensor in its place, whose data the buffer then takes. Autograd must
   // keep the old data, so the script sees an alias.
   for (Buffer& buffer : script_buffers_) buffer.owner.setattr(buffer.name, buffer.tensor.detach());
-  c10::IValue result = script_.get_method(method)(std::move(inputs));
+  c10::IValue result = call_unoptimised(script_.get_method(method), std::move(inputs));
   for (Buffer& buffer : script_buffers_) {
     const c10::IValue now = buffer.owner.attr(buffer.name);
     if (now.isTensor() && !is_alias(now.toTensor(), buffer.tensor)) buffer.tensor.set_data(now.toTensor().detach());

@@ -8,10 +8,10 @@
 #include <cstdlib>
 #include <cstring>
 
+#include "base/json.h"
 #include "base/text.h"
 #include "os/environment.h"
 #include "os/platform.h"
-#include "base/json.h"
 
 namespace heddle {
 namespace {

@@ -14,11 +14,11 @@
 #include "base/text.h"
 #include "launch/console.h"
 #include "launch/ending.h"
+#include "launch/process_registry.h"
 #include "launch/spawn.h"
 #include "launch/watchdog.h"
 #include "os/platform.h"
 #include "os/socket.h"
-#include "launch/process_registry.h"
 
 namespace heddle {
 namespace {
@@ -141,7 +141,8 @@ void Job::on_terminate() {
     const int job_status = leave_after_failure();
     if (!first) flush_and_exit(job_status);
 #ifdef __GLIBCXX__
-    // The cause has been printed, and the default handler would print it again. Any other, such as a crash reporter, runs.
+    // The cause has been printed, and the default handler would print it again. Any other, such as a crash reporter,
+    // runs.
     if (previous_terminate_ == __gnu_cxx::__verbose_terminate_handler) std::abort();
 #endif
   }

@@ -1,8 +1,8 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
 #include <exception>
+#include <functional>
 #include <memory>
 #include <mutex>
 
@@ -16,8 +16,9 @@ namespace heddle {
 class Supervisor;
 class Watchdog;
 
-/// This process's place in a job of several processes: the board that it shares with its host's ranks, the ranks that it
-/// started, and the thread that watches them. It outlives every `Fabric`, because the job ends only when its ranks exit.
+/// This process's place in a job of several processes: the board that it shares with its host's ranks, the ranks that
+/// it started, and the thread that watches them. It outlives every `Fabric`, because the job ends only when its ranks
+/// exit.
 class Job {
  public:
   Job(Meeting meeting, bool starts_ranks);

@@ -4,8 +4,8 @@
 #include <functional>
 #include <memory>
 
-/// The process-wide root from which exit and terminate handlers, which take no arguments, reach the jobs. Jobs own their
-/// state and only list it here.
+/// The process-wide root from which exit and terminate handlers, which take no arguments, reach the jobs. Jobs own
+/// their state and only list it here.
 namespace heddle {
 
 class Job;

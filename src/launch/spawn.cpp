@@ -12,11 +12,11 @@
 #include <string>
 #include <vector>
 
+#include "base/json.h"
 #include "base/text.h"
 #include "launch/console.h"
 #include "os/environment.h"
 #include "os/platform.h"
-#include "base/json.h"
 
 namespace heddle {
 namespace {
@@ -70,7 +70,8 @@ pid_t spawn_rank(const Inheritance& inheritance) {
   const std::string program = platform::executable_path();
   std::vector<std::string> arguments = process_start().arguments;
   if (arguments.empty()) throw Error("[launch] Cannot read this process's command line. Is /proc mounted?");
-  std::vector<std::string> variables = {concat(kHandover, "=", encode_json(std::vector{inheritance.rank, inheritance.board_descriptor}))};
+  std::vector<std::string> variables = {
+      concat(kHandover, "=", encode_json(std::vector{inheritance.rank, inheritance.board_descriptor}))};
   const std::optional<int> console = own_console();
   std::optional<OutputPipes> output;
   if (console) {

@@ -1,6 +1,5 @@
 #include "logging/journal.h"
 
-
 #include <algorithm>
 #include <utility>
 

@@ -7,10 +7,10 @@
 #include <deque>
 #include <exception>
 #include <mutex>
+#include <optional>
 #include <set>
 #include <thread>
 #include <variant>
-#include <optional>
 
 #include "device/copy.h"
 #include "launch/process_registry.h"

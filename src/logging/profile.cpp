@@ -2,11 +2,11 @@
 
 #include <heddle/error.h>
 
+#include <algorithm>
+#include <cmath>
 #include <cstring>
 #include <iomanip>
 #include <nlohmann/json.hpp>
-#include <cmath>
-#include <algorithm>
 
 #include "base/text.h"
 #include "comm/shared_outcome.h"
@@ -114,12 +114,13 @@ void Profile::take_in(int rank, const std::string& message) {
   for (std::size_t at = sizeof(figures); at < message.size(); at += sizeof(Timeline::Span)) {
     Timeline::Span span{};
     std::memcpy(&span, &message[at], sizeof(span));
-    add_event(trace_, "X", kNames[index_of(span.phase)], rank, {{"tid", span.phase == Phase::kOverlapped ? 2 : 1},
+    add_event(trace_, "X", kNames[index_of(span.phase)], rank,
+              {{"tid", span.phase == Phase::kOverlapped ? 2 : 1},
                {"ts", to_thousandths(span.begin)},
                {"dur", to_thousandths(span.end - span.begin)}});
   }
   const TraceEvent memory = {{"allocated", to_thousandths(figures.allocated_mib)},
-                                 {"peak", to_thousandths(figures.peak_mib)}};
+                             {"peak", to_thousandths(figures.peak_mib)}};
   add_event(trace_, "C", "MiB", rank, {{"ts", to_thousandths(figures.now)}, {"args", memory}});
 }
 

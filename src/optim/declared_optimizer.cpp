@@ -1,17 +1,13 @@
 #include "optim/declared_optimizer.h"
 
 #include <heddle/error.h>
-#include <torch/optim/adagrad.h>
-#include <torch/optim/adam.h>
-#include <torch/optim/adamw.h>
-#include <torch/optim/rmsprop.h>
-#include <torch/optim/sgd.h>
 
 #include <algorithm>
 #include <cctype>
 #include <cmath>
 
 #include "base/text.h"
+#include "optim/stock_optimizers.h"
 
 namespace heddle {
 namespace {
@@ -19,23 +15,16 @@ namespace {
 namespace optim = torch::optim;
 using Component = DeepSpeedConfig::Component;
 
-template <class Options>
-Component describe_as(const char* type, const Options& options) {
-  Component found{type, {{"lr", options.lr()}, {"weight_decay", options.weight_decay()}}};
-  if constexpr (requires { options.eps(); }) found.params["eps"] = options.eps();
-  if constexpr (requires { options.momentum(); }) found.params["momentum"] = options.momentum();
-  if constexpr (requires { options.betas(); })
-    std::tie(found.params["betas.0"], found.params["betas.1"]) = options.betas();
-  return found;
+std::string in_lower_case(std::string text) {
+  std::ranges::transform(text, text.begin(), [](unsigned char c) { return std::tolower(c); });
+  return text;
 }
 
-std::optional<Component> describe(const optim::OptimizerOptions& options) {
-  if (const auto* o = dynamic_cast<const optim::SGDOptions*>(&options)) return describe_as("sgd", *o);
-  if (const auto* o = dynamic_cast<const optim::AdamOptions*>(&options)) return describe_as("adam", *o);
-  if (const auto* o = dynamic_cast<const optim::AdamWOptions*>(&options)) return describe_as("adamw", *o);
-  if (const auto* o = dynamic_cast<const optim::AdagradOptions*>(&options)) return describe_as("adagrad", *o);
-  if (const auto* o = dynamic_cast<const optim::RMSpropOptions*>(&options)) return describe_as("rmsprop", *o);
-  return std::nullopt;
+/// As a DeepSpeed file would declare it. Empty for an optimizer that such a file cannot name.
+std::optional<Component> declaration_of(const optim::OptimizerOptions& options) {
+  const StockOptimizer* stock = find_stock_optimizer(options);
+  if (stock == nullptr || !stock->elementwise) return std::nullopt;
+  return Component{in_lower_case(stock->name), numbers_in(options)};
 }
 
 [[noreturn]] void contradict(const std::string& declared, const std::string& found) {
@@ -46,10 +35,9 @@ std::optional<Component> describe(const optim::OptimizerOptions& options) {
 }  // namespace
 
 void check_against_declared(const optim::Optimizer& optimizer, const Component& declared) {
-  const auto defaults = describe(optimizer.defaults());
+  const auto defaults = declaration_of(optimizer.defaults());
   if (!defaults) return;
-  std::string type = declared.type;
-  std::ranges::transform(type, type.begin(), [](unsigned char c) { return std::tolower(c); });
+  const std::string type = in_lower_case(declared.type);
   // DeepSpeed's "Adam" decouples weight decay unless told otherwise.
   if (type != defaults->type && (type != "adam" || defaults->type != "adamw")) {
     contradict("type " + declared.type, "type " + defaults->type);
@@ -59,7 +47,7 @@ void check_against_declared(const optim::Optimizer& optimizer, const Component& 
     if (found == defaults->params.end()) continue;
     // Groups may differ, as when biases go without weight decay.
     const auto agrees = [&](const optim::OptimizerParamGroup& group) {
-      const double value = describe(group.options()).value_or(*defaults).params[entry.first];
+      const double value = declaration_of(group.options()).value_or(*defaults).params[entry.first];
       return std::abs(value - entry.second) <= 1e-6 * std::abs(entry.second);
     };
     if (std::ranges::none_of(optimizer.param_groups(), agrees)) {

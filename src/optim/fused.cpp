@@ -1,7 +1,6 @@
 #include "optim/fused.h"
 
 #include <ATen/ATen.h>
-#include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/util/flat_hash_map.h>
 #include <torch/optim/adam.h>
 #include <torch/optim/adamw.h>
@@ -10,17 +9,18 @@
 #include <algorithm>
 
 #include "compat/known_faults.h"
+#include "compat/tensor.h"
 #include "cpu/tunings.h"
 #include "optim/cpu_adam.h"
 #include "optim/step_counts.h"
+#include "optim/stock_optimizers.h"
 
 namespace heddle {
 namespace {
 
-using torch::optim::Optimizer;
 using Tensors = std::vector<at::Tensor>;
 
-bool suits_fused_kernels(Optimizer& optimizer) {
+bool suits_fused_kernels(torch::optim::Optimizer& optimizer) {
   return std::ranges::all_of(optimizer.param_groups(), [](const auto& group) {
     return std::ranges::all_of(group.params(), [](const at::Tensor& parameter) {
       return !parameter.grad().defined() ||
@@ -30,7 +30,7 @@ bool suits_fused_kernels(Optimizer& optimizer) {
   });
 }
 
-/// The kernels walk raw memory, and give wrong results without a word if a tensor's layout differs from its
+/// The kernels walk raw memory, and silently give wrong results if a tensor's layout differs from its
 /// parameter's.
 at::Tensor laid_out_like(const at::Tensor& parameter, const at::Tensor& tensor, c10::ScalarType dtype) {
   TORCH_CHECK(tensor.sizes() == parameter.sizes(), "[step] A parameter of shape ", parameter.sizes(),
@@ -50,23 +50,23 @@ const at::Tensor& prepare_moment(const at::Tensor& parameter, at::Tensor& moment
 template <class Kind, class Update>
 void for_each_run(const Tensors& parameters, const Kind& kind, const Update& update) {
   Tensors run;
-  ska::flat_hash_set<const c10::TensorImpl*> in_run;
+  ska::flat_hash_set<TensorId> in_run;
   const auto flush = [&] {
     if (run.empty()) return;
     update(run);
-    // The kernels do not, and autograd needs it to notice a graph that saved the old weights.
-    for (const at::Tensor& parameter : run) parameter.unsafeGetTensorImpl()->bump_version();
+    // The kernels leave versions alone, but autograd needs them to notice a graph that saved the old weights.
+    for (const at::Tensor& parameter : run) bump_version(parameter);
     run.clear();
     in_run.clear();
   };
   for (const at::Tensor& parameter : parameters) {
     if (!parameter.grad().defined() || parameter.numel() == 0) continue;
-    if (!run.empty() && (in_run.count(parameter.unsafeGetTensorImpl()) > 0 || parameter.dtype() != run[0].dtype() ||
+    if (!run.empty() && (in_run.count(identity_of(parameter)) > 0 || parameter.dtype() != run[0].dtype() ||
                          kind(parameter) != kind(run[0]))) {
       flush();
     }
     run.push_back(parameter);
-    in_run.insert(parameter.unsafeGetTensorImpl());
+    in_run.insert(identity_of(parameter));
   }
   flush();
 }
@@ -75,24 +75,12 @@ std::optional<at::Tensor> if_defined(const at::Tensor& tensor) {
   return tensor.defined() ? std::optional(tensor) : std::nullopt;
 }
 
-/// Counts one more step on the host, and returns the count on the device, which does not include it yet.
-template <class State>
-at::Tensor count_on_device(std::unique_ptr<torch::optim::OptimizerParamState>& entry, c10::Device device) {
-  if (dynamic_cast<DeviceStepCount*>(entry.get()) == nullptr)
-    entry = std::make_unique<WithDeviceStepCount<State>>(static_cast<State&>(*entry));
-  auto& state = static_cast<WithDeviceStepCount<State>&>(*entry);
-  if (state.last_on_host != state.step())
-    state.on_device = at::scalar_tensor(state.step(), at::device(device).dtype(at::kFloat));
-  state.last_on_host = ++state.step();
-  return state.on_device;
-}
-
 template <class Options, class State>
-void update_adam_in_one_loop(Optimizer& optimizer, const Options& options, const Tensors& parameters) {
+void update_adam_in_one_loop(torch::optim::Optimizer& optimizer, const Options& options, const Tensors& parameters) {
   std::vector<AdamArrays> arrays;
   Tensors gradients;
   for (const at::Tensor& parameter : parameters) {
-    auto& entry = optimizer.state()[parameter.unsafeGetTensorImpl()];
+    auto& entry = optimizer.state()[identity_of(parameter)];
     if (!entry) entry = std::make_unique<State>();
     auto& state = static_cast<State&>(*entry);
     const at::Tensor& gradient = gradients.emplace_back(laid_out_like(parameter, parameter.grad(), at::kFloat));
@@ -107,19 +95,20 @@ void update_adam_in_one_loop(Optimizer& optimizer, const Options& options, const
 }
 
 template <class Options, class State>
-void update_adam(Optimizer& optimizer, const Options& options, const Tensors& parameters, const at::Tensor& skip) {
+void update_adam(torch::optim::Optimizer& optimizer, const Options& options, const Tensors& parameters,
+                 const at::Tensor& skip) {
   if (is_in_use(Tuning::kAdam) && parameters[0].is_cpu() && parameters[0].scalar_type() == at::kFloat &&
       !options.amsgrad() && !skip.defined()) {
     return update_adam_in_one_loop<Options, State>(optimizer, options, parameters);
   }
   // In fp16 the second moment underflows to 0 and the update explodes, so those moments and their arithmetic are fp32.
-  const c10::ScalarType dtype = parameters[0].scalar_type() == at::kHalf ? at::kFloat : parameters[0].scalar_type();
+  const c10::ScalarType dtype = state_dtype(optimizer, parameters[0].scalar_type(), parameters[0].scalar_type());
   Tensors weights, gradients, averages, squares, maxima, steps;  // NOLINT(readability-isolate-declaration)
   std::int64_t previous_step = 0;
   for (const at::Tensor& parameter : parameters) {
-    auto& entry = optimizer.state()[parameter.unsafeGetTensorImpl()];
+    auto& entry = optimizer.state()[identity_of(parameter)];
     if (!entry) entry = std::make_unique<State>();
-    if (skip.defined()) steps.push_back(count_on_device<State>(entry, parameter.device()));
+    if (skip.defined()) steps.push_back(count_attempt<State>(entry, parameter.device()));
     auto& state = static_cast<State&>(*entry);
     weights.push_back(laid_out_like(parameter, parameter, dtype));
     gradients.push_back(laid_out_like(parameter, parameter.grad(), dtype));
@@ -132,7 +121,7 @@ void update_adam(Optimizer& optimizer, const Options& options, const Tensors& pa
                         ? steps.back()
                         : at::scalar_tensor(state.step(), parameter.options().dtype(at::kFloat)));
   }
-  if (skip.defined()) at::_foreach_add_(steps, 1 - skip);
+  if (skip.defined()) at::_foreach_add_(steps, 1 - skip);  // a skipped step does not count
   const auto kernel = [](const auto&... arguments) {
     if constexpr (std::same_as<Options, torch::optim::AdamWOptions>) {
       at::_fused_adamw_(arguments...);
@@ -147,14 +136,12 @@ void update_adam(Optimizer& optimizer, const Options& options, const Tensors& pa
 }
 
 template <class Options, class State>
-bool step_adam(Optimizer& optimizer, const at::Tensor& skip) {
+bool step_adam(torch::optim::Optimizer& optimizer, const at::Tensor& skip) {
   if (!suits_fused_kernels(optimizer)) return false;
   if (!skip.defined()) settle_step_counts(optimizer);
   for (auto& group : optimizer.param_groups()) {
     // fp16 goes one at a time, which bounds the fp32 copies.
-    const auto kind = [](const at::Tensor& p) {
-      return p.scalar_type() == at::kHalf ? p.unsafeGetTensorImpl() : nullptr;
-    };
+    const auto kind = [](const at::Tensor& p) { return p.scalar_type() == at::kHalf ? identity_of(p) : nullptr; };
     for_each_run(group.params(), kind, [&](const Tensors& run) {
       update_adam<Options, State>(optimizer, static_cast<const Options&>(group.options()), run, skip);
     });
@@ -162,10 +149,10 @@ bool step_adam(Optimizer& optimizer, const at::Tensor& skip) {
   return true;
 }
 
-void update_sgd(Optimizer& optimizer, const torch::optim::SGDOptions& options, const Tensors& parameters,
+void update_sgd(torch::optim::Optimizer& optimizer, const torch::optim::SGDOptions& options, const Tensors& parameters,
                 const at::Tensor& skip) {
   // A skipped first step leaves zeros, which are as good as no momentum only without dampening.
-  const bool is_new = optimizer.state().count(parameters[0].unsafeGetTensorImpl()) == 0;
+  const bool is_new = optimizer.state().count(identity_of(parameters[0])) == 0;
   if (skip.defined() && is_new && options.momentum() != 0 && options.dampening() != 0 && skip.item<float>() != 0)
     return;
   const c10::ScalarType dtype = parameters[0].scalar_type();
@@ -175,7 +162,7 @@ void update_sgd(Optimizer& optimizer, const torch::optim::SGDOptions& options, c
   for (const at::Tensor& parameter : parameters) {
     gradients.push_back(laid_out_like(parameter, parameter.grad(), dtype));
     if (options.momentum() == 0) continue;
-    auto& entry = optimizer.state()[parameter.unsafeGetTensorImpl()];
+    auto& entry = optimizer.state()[identity_of(parameter)];
     is_first_step = entry == nullptr;
     if (is_first_step) entry = std::make_unique<torch::optim::SGDParamState>();
     at::Tensor& momentum = static_cast<torch::optim::SGDParamState&>(*entry).momentum_buffer();
@@ -187,14 +174,16 @@ void update_sgd(Optimizer& optimizer, const torch::optim::SGDOptions& options, c
                   if_defined(skip));
 }
 
-bool step_sgd(Optimizer& optimizer, const at::Tensor& skip) {
+}  // namespace
+
+bool fused_sgd_step(torch::optim::Optimizer& optimizer, const at::Tensor& skip) {
   if (!suits_fused_kernels(optimizer)) return false;
-  const auto meets_the_fault = [](const auto& group) {
+  const auto has_16_bit_cpu_parameter = [](const auto& group) {
     return std::ranges::any_of(group.params(),
                                [](const at::Tensor& p) { return !p.is_cuda() && p.element_size() == 2; });
   };
-  if (kFusedSgdIsWrongIn16Bits && std::ranges::any_of(optimizer.param_groups(), meets_the_fault)) return false;
-  const auto has_state = [&](const at::Tensor& p) { return optimizer.state().count(p.unsafeGetTensorImpl()) > 0; };
+  if (kFusedSgdIsWrongIn16Bits && std::ranges::any_of(optimizer.param_groups(), has_16_bit_cpu_parameter)) return false;
+  const auto has_state = [&](const at::Tensor& p) { return optimizer.state().count(identity_of(p)) > 0; };
   for (auto& group : optimizer.param_groups()) {
     for_each_run(group.params(), has_state, [&](const Tensors& run) {
       update_sgd(optimizer, static_cast<const torch::optim::SGDOptions&>(group.options()), run, skip);
@@ -203,20 +192,12 @@ bool step_sgd(Optimizer& optimizer, const at::Tensor& skip) {
   return true;
 }
 
-}  // namespace
+bool fused_adam_step(torch::optim::Optimizer& optimizer, const at::Tensor& skip) {
+  return step_adam<torch::optim::AdamOptions, torch::optim::AdamParamState>(optimizer, skip);
+}
 
-FusedStep fused_step_for(const std::type_info& type, c10::Device device) {
-  using namespace torch::optim;  // NOLINT(google-build-using-namespace)
-  const auto if_present = [&](const char* kernel, FusedStep step) {
-    const auto key = c10::computeDispatchKey(at::kFloat, at::kStrided, device);
-    const bool present =
-        c10::Dispatcher::singleton().findSchemaOrThrow(kernel, "").hasComputedKernelForDispatchKey(key);
-    return present ? step : nullptr;
-  };
-  if (type == typeid(Adam)) return if_present("aten::_fused_adam_", step_adam<AdamOptions, AdamParamState>);
-  if (type == typeid(AdamW)) return if_present("aten::_fused_adamw_", step_adam<AdamWOptions, AdamWParamState>);
-  if (type == typeid(SGD)) return if_present("aten::_fused_sgd_", step_sgd);
-  return nullptr;
+bool fused_adamw_step(torch::optim::Optimizer& optimizer, const at::Tensor& skip) {
+  return step_adam<torch::optim::AdamWOptions, torch::optim::AdamWParamState>(optimizer, skip);
 }
 
 }  // namespace heddle

@@ -1,15 +1,12 @@
 #include <heddle/error.h>
 #include <heddle/lr.h>
 #include <heddle/optimizer.h>
-#include <torch/optim/adam.h>
-#include <torch/optim/adamw.h>
-#include <torch/optim/rmsprop.h>
-#include <torch/optim/sgd.h>
 
 #include <algorithm>
 #include <cmath>
 
 #include "base/text.h"
+#include "optim/stock_optimizers.h"
 
 namespace heddle::lr {
 namespace {
@@ -17,17 +14,10 @@ namespace {
 namespace optim = torch::optim;
 
 void set_momentum(optim::OptimizerOptions& options, double momentum) {
-  if (auto* sgd = dynamic_cast<optim::SGDOptions*>(&options)) {
-    sgd->momentum(momentum);
-  } else if (auto* rmsprop = dynamic_cast<optim::RMSpropOptions*>(&options)) {
-    rmsprop->momentum(momentum);
-  } else if (auto* adam = dynamic_cast<optim::AdamOptions*>(&options)) {
-    std::get<0>(adam->betas()) = momentum;
-  } else if (auto* adamw = dynamic_cast<optim::AdamWOptions*>(&options)) {
-    std::get<0>(adamw->betas()) = momentum;
-  } else {
+  double* field = momentum_in(options);
+  if (field == nullptr)
     throw UsageError("[lr::Scheduler] This optimizer has no momentum to set. Pass {.cycle_momentum = false}.");
-  }
+  *field = momentum;
 }
 
 /// Null unless the optimizer is set up.
@@ -53,7 +43,7 @@ Scheduler::Scheduler(optim::Optimizer& optimizer, Schedule schedule)
 void Scheduler::step() {
   if (const detail::Stepper* stepper = stepper_in(*optimizer_)) {
     const std::int64_t before = std::exchange(optimizer_steps_, stepper->steps_attempted());
-    // Asking may wait for the device, which is for nothing in a job that a skipped step ends.
+    // step_was_skipped may wait for the device. A job that ends on a skipped step has no need to ask.
     if (optimizer_steps_ == before + 1 && stepper->tolerates_skips() && stepper->step_was_skipped()) return;
   }
   const auto& groups = optimizer_->param_groups();

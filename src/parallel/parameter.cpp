@@ -1,50 +1,57 @@
 #include "parallel/parameter.h"
 
-#include <torch/csrc/autograd/function_hook.h>
-#include <torch/csrc/autograd/variable.h>
+#include <c10/util/flat_hash_map.h>
+#include <heddle/error.h>
 
-#include <memory>
+#include <mutex>
+
+#include "base/text.h"
+#include "compat/gradient_hook.h"
+#include "compat/tensor.h"
 
 namespace heddle {
 namespace {
 
-using torch::autograd::PostAccumulateGradHook;
-
-struct GradientHook final : PostAccumulateGradHook {
-  GradientHook(Parameter& target, GradientListener& told, std::unique_ptr<PostAccumulateGradHook> displaced)
-      : parameter(target), listener(told), previous(std::move(displaced)) {}
-
-  void operator()(const at::Tensor& tensor) override {
-    if (previous) (*previous)(tensor);
-    listener.on_gradient(parameter);
-  }
-
-  Parameter& parameter;
-  GradientListener& listener;
-  std::unique_ptr<PostAccumulateGradHook> previous;  // a tensor has room for one hook only
+/// Leads from a bare tensor, which is all that an optimizer or a `State` has, to its `Parameter`. The link is not kept
+/// in the gradient hook, because a program can replace that.
+struct ParameterIndex {
+  std::mutex mutex;
+  ska::flat_hash_map<TensorId, Parameter*> parameters;
 };
 
-GradientHook* hook_of(const at::Tensor& tensor) {
-  const auto* meta = tensor.defined() ? torch::autograd::impl::get_autograd_meta(tensor) : nullptr;
-  return meta != nullptr ? dynamic_cast<GradientHook*>(meta->post_acc_grad_hooks_.get()) : nullptr;
+ParameterIndex& parameter_index() {
+  static auto* const kIndex = new ParameterIndex;  // never freed: a model in a static variable may outlive it
+  return *kIndex;
 }
 
 }  // namespace
 
 Parameter* Parameter::of(const at::Tensor& tensor) {
-  const GradientHook* hook = hook_of(tensor);
-  return hook != nullptr ? &hook->parameter : nullptr;
+  ParameterIndex& index = parameter_index();
+  const std::scoped_lock lock(index.mutex);
+  const auto entry = index.parameters.find(identity_of(tensor));
+  return entry != index.parameters.end() ? entry->second : nullptr;
 }
 
 void start_listening(Parameter& parameter, GradientListener& listener) {
-  auto& slot = torch::autograd::impl::materialize_autograd_meta(parameter.tensor)->post_acc_grad_hooks_;
-  slot = std::make_unique<GradientHook>(parameter, listener, std::move(slot));
+  parameter.hook = std::make_shared<GradientHook>(parameter.tensor, [&] { listener.on_gradient(parameter); });
+  const std::scoped_lock lock(parameter_index().mutex);
+  parameter_index().parameters[identity_of(parameter.tensor)] = &parameter;
 }
 
 void stop_listening(const Parameter& parameter) {
-  if (GradientHook* hook = hook_of(parameter.tensor)) {
-    torch::autograd::impl::set_post_acc_grad_hooks(parameter.tensor, std::exchange(hook->previous, nullptr));
-  }
+  parameter.hook.reset();
+  ParameterIndex& index = parameter_index();
+  const std::scoped_lock lock(index.mutex);
+  const auto entry = index.parameters.find(identity_of(parameter.tensor));
+  if (entry != index.parameters.end() && entry->second == &parameter) index.parameters.erase(entry);
+}
+
+void require_listening(const Parameter& parameter, const char* caller) {
+  if (parameter.hook && parameter.hook->is_installed()) return;
+  throw UsageError(concat("[", caller, "] The program has replaced the post-accumulate-grad hook of \"", parameter.name,
+                          "\", through which Heddle averages its gradient over the ranks. Set your hook before ",
+                          "setup(model), and Heddle will call it; or use tensor.register_hook."));
 }
 
 }  // namespace heddle

@@ -3,12 +3,14 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 
 namespace heddle {
 
 class Bucket;
+class GradientHook;
 
 /// Where tensor parallelism has cut a parameter.
 struct Division {
@@ -32,8 +34,10 @@ struct Parameter {
   at::Tensor piece = {};
   /// Its gradient has grown on this rank since the last synced backward pass.
   bool unsynced = false;
+  /// Set between `start_listening` and `stop_listening`.
+  mutable std::shared_ptr<GradientHook> hook = {};
 
-  /// Null unless `tensor` belongs to a set-up model.
+  /// Null unless `tensor` belongs to a set-up model. It is found even if its gradient hook has been replaced.
   static Parameter* of(const at::Tensor& tensor);
 };
 
@@ -49,5 +53,9 @@ class GradientListener {
 /// Ties `parameter` to its tensor, until `stop_listening`. It works for a tensor that is unfrozen later, too.
 void start_listening(Parameter& parameter, GradientListener& listener);
 void stop_listening(const Parameter& parameter);
+
+/// Throws a `UsageError` if the program has replaced the tensor's gradient hook, so that its gradient would stay on
+/// this rank. Cheap enough for every parameter at every backward pass.
+void require_listening(const Parameter& parameter, const char* caller = "backward");
 
 }  // namespace heddle

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "compat/dispatch.h"
+#include "compat/operators.h"
 #include "parallel/tensor/exchange.h"
 
 namespace heddle {
@@ -80,12 +81,10 @@ std::shared_ptr<Group> exchange_batch_norm_group(std::shared_ptr<Group> group) {
   static std::once_flag registered;
   if (group) {
     std::call_once(registered, [] {
-      intercept_operators<&batch_norm>(kForwardKey,
-                                       [](const auto& schema) { return schema.name() == "aten::batch_norm"; });
-      intercept_operators<&instance_norm>(kForwardKey,
-                                          [](const auto& schema) { return schema.name() == "aten::instance_norm"; });
+      intercept_operators<&batch_norm>(kForwardKey, is_batch_norm);
+      intercept_operators<&instance_norm>(kForwardKey, is_instance_norm);
     });
-    c10::impl::tls_set_dispatch_key_included(kForwardKey, true);
+    set_thread_key(kForwardKey, true);
   }
   return std::exchange(thread_group, std::move(group));
 }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <unordered_map>
 
+#include "compat/tensor.h"
 #include "state/archive.h"
 #include "state/parameter_shard.h"
 
@@ -18,10 +19,10 @@ struct Named {
 
 std::vector<Named> tensors_of(const torch::nn::Module& model, const std::string& prefix) {
   std::vector<Named> tensors;
-  std::unordered_map<const c10::TensorImpl*, std::size_t> places;
+  std::unordered_map<TensorId, std::size_t> places;
   for (const bool parameters : {true, false}) {
     for (const auto& item : parameters ? model.named_parameters() : model.named_buffers()) {
-      const auto [place, is_new] = places.emplace(item->unsafeGetTensorImpl(), tensors.size());
+      const auto [place, is_new] = places.emplace(identity_of(*item), tensors.size());
       if (is_new) tensors.push_back({*item, parameters, {}});
       tensors[place->second].keys.push_back(prefix + item.key());
     }
@@ -48,7 +49,7 @@ void transfer_model(Archive& archive, const std::string& key, const torch::nn::M
     checkpoint::LocalShard shard = shard_of(tensor);
     shard.value_check = is_parameter ? checkpoint::ValueCheck::kFinite : checkpoint::ValueCheck::kNoNan;
     if (archive.tensor(first, shard) && is_assigning(archive) && !tensor.is_inference()) {
-      tensor.unsafeGetTensorImpl()->bump_version();
+      bump_version(tensor);
     }
     for (const std::string& name : keys) {
       if (name != first) archive.alias(name, first);

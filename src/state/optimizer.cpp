@@ -1,70 +1,23 @@
 #include <c10/core/InferenceMode.h>
 #include <heddle/optimizer.h>
 #include <heddle/state.h>
-#include <torch/optim/adagrad.h>
-#include <torch/optim/adam.h>
-#include <torch/optim/adamw.h>
-#include <torch/optim/lbfgs.h>
-#include <torch/optim/rmsprop.h>
-#include <torch/optim/sgd.h>
 
 #include <algorithm>
 #include <set>
 
 #include "base/hash.h"
+#include "compat/tensor.h"
 #include "optim/step_counts.h"
+#include "optim/stock_optimizers.h"
 #include "state/archive.h"
 #include "state/parameter_shard.h"
 #include "state/serialized.h"
 #include "step/sharded_step.h"
 
-// The names below are part of the format.
-#define HEDDLE_FIELD(owner, name) field(#name, (owner).name())
-
 namespace heddle::detail {
 namespace {
 
 namespace optim = torch::optim;
-
-template <class T, class... Any>
-concept OneOf = (std::same_as<T, Any> || ...);
-
-template <class Options>
-void visit_options(Options& o, const auto& field) {
-  HEDDLE_FIELD(o, lr);
-  if constexpr (std::same_as<Options, optim::SGDOptions>) {
-    HEDDLE_FIELD(o, momentum), HEDDLE_FIELD(o, dampening), HEDDLE_FIELD(o, weight_decay), HEDDLE_FIELD(o, nesterov);
-  } else if constexpr (OneOf<Options, optim::AdamOptions, optim::AdamWOptions>) {
-    HEDDLE_FIELD(o, betas), HEDDLE_FIELD(o, eps), HEDDLE_FIELD(o, weight_decay), HEDDLE_FIELD(o, amsgrad);
-  } else if constexpr (std::same_as<Options, optim::AdagradOptions>) {
-    HEDDLE_FIELD(o, lr_decay), HEDDLE_FIELD(o, weight_decay), HEDDLE_FIELD(o, initial_accumulator_value),
-        HEDDLE_FIELD(o, eps);
-  } else if constexpr (std::same_as<Options, optim::RMSpropOptions>) {
-    HEDDLE_FIELD(o, alpha), HEDDLE_FIELD(o, eps), HEDDLE_FIELD(o, weight_decay), HEDDLE_FIELD(o, momentum),
-        HEDDLE_FIELD(o, centered);
-  } else {
-    HEDDLE_FIELD(o, max_iter), HEDDLE_FIELD(o, max_eval), HEDDLE_FIELD(o, tolerance_grad);
-    HEDDLE_FIELD(o, tolerance_change), HEDDLE_FIELD(o, history_size), HEDDLE_FIELD(o, line_search_fn);
-  }
-}
-
-template <class State>
-void visit_state(State& s, const auto& field) {
-  if constexpr (std::same_as<State, optim::SGDParamState>) {
-    HEDDLE_FIELD(s, momentum_buffer);
-  } else if constexpr (OneOf<State, optim::AdamParamState, optim::AdamWParamState>) {
-    HEDDLE_FIELD(s, step), HEDDLE_FIELD(s, exp_avg), HEDDLE_FIELD(s, exp_avg_sq), HEDDLE_FIELD(s, max_exp_avg_sq);
-  } else if constexpr (std::same_as<State, optim::AdagradParamState>) {
-    HEDDLE_FIELD(s, step), HEDDLE_FIELD(s, sum);
-  } else if constexpr (std::same_as<State, optim::RMSpropParamState>) {
-    HEDDLE_FIELD(s, step), HEDDLE_FIELD(s, square_avg), HEDDLE_FIELD(s, momentum_buffer), HEDDLE_FIELD(s, grad_avg);
-  } else {
-    HEDDLE_FIELD(s, n_iter), HEDDLE_FIELD(s, func_evals), HEDDLE_FIELD(s, t), HEDDLE_FIELD(s, prev_loss),
-        HEDDLE_FIELD(s, d);
-    HEDDLE_FIELD(s, H_diag), HEDDLE_FIELD(s, prev_flat_grad), HEDDLE_FIELD(s, old_dirs), HEDDLE_FIELD(s, old_stps);
-    HEDDLE_FIELD(s, ro), HEDDLE_FIELD(s, al);
-  }
-}
 
 /// One of an optimizer's parameters.
 struct Slot {
@@ -79,11 +32,11 @@ struct Slot {
 /// Parameters of different models may share a name: the later ones get "#2" and so on.
 std::vector<Slot> slots_of(const optim::Optimizer& optimizer, bool distinct = true) {
   std::vector<Slot> slots;
-  std::set<const c10::TensorImpl*> seen;
+  std::set<TensorId> seen;
   std::map<std::string, int> uses;
   for (const auto& group : optimizer.param_groups()) {
     for (const at::Tensor& tensor : group.params()) {
-      if (!seen.insert(tensor.unsafeGetTensorImpl()).second && distinct) continue;
+      if (!seen.insert(identity_of(tensor)).second && distinct) continue;
       Parameter* parameter = Parameter::of(tensor);
       const std::string name = parameter != nullptr ? parameter->name : std::to_string(slots.size());
       const bool sharded = parameter != nullptr && parameter->bucket->weights;
@@ -95,17 +48,18 @@ std::vector<Slot> slots_of(const optim::Optimizer& optimizer, bool distinct = tr
   return slots;
 }
 
-void transfer_elementwise(Archive& archive, const std::string& key, const Slot& slot, at::Tensor& values,
-                          bool widens_fp16) {
+/// One state tensor that is shaped like its parameter, and so is sharded like it.
+void transfer_elementwise(Archive& archive, const std::string& key, const optim::Optimizer& optimizer, const Slot& slot,
+                          at::Tensor& values) {
+  if (is_saving(archive) && !values.defined()) return;
   c10::ScalarType dtype = values.defined() ? values.scalar_type() : slot.updated.scalar_type();
   if (!is_saving(archive)) {
     const checkpoint::StoredTensor* stored = archive.find_tensor(key);
     if (stored == nullptr) return values.reset();
-    if (widens_fp16 && dtype == at::kHalf) dtype = checkpoint::scalar_type_of(*stored->dtype);
+    dtype = state_dtype(optimizer, checkpoint::scalar_type_of(*stored->dtype), slot.updated.scalar_type());
     const c10::InferenceMode ordinary_tensor(false);
-    if (is_assigning(archive) && !values.defined()) values = at::zeros_like(slot.updated.detach(), dtype);
-  } else if (!values.defined()) {
-    return;
+    if (is_assigning(archive) && (!values.defined() || values.scalar_type() != dtype))
+      values = at::zeros_like(slot.updated.detach(), dtype);
   }
   if (slot.parameter != nullptr) {
     archive.tensor(key, shard_of_state(*slot.parameter, values, dtype, slot.sharded));
@@ -115,41 +69,40 @@ void transfer_elementwise(Archive& archive, const std::string& key, const Slot& 
   }
 }
 
-template <class State>
-void transfer_slot(Archive& archive, const std::string& key, const Slot& slot, optim::Optimizer& optimizer) {
-  // LBFGS's state is not per element, and is never sharded.
-  constexpr bool kElementwise = !std::same_as<State, optim::LBFGSParamState>;
-  auto& states = optimizer.state();
-  void* const owner = slot.updated.unsafeGetTensorImpl();
-  State stand_in;
-  bool exists = false;
-  if (is_saving(archive)) {
-    // The fused kernels do not count the steps of an empty piece.
-    exists = states.count(owner) > 0 && states.at(owner) && (slot.updated.numel() > 0 || !slot.sharded);
-  } else {
-    visit_state(stand_in, [&](const char* name, auto& /*value*/) {
-      exists = exists || archive.has_value(key + name) || archive.find_tensor(key + name) != nullptr;
-    });
-  }
-  // What did not fit keeps the state that it has.
-  if (is_assigning(archive) && exists && archive.has_misfit_under(key.substr(0, key.size() - 1))) return;
-  if (is_assigning(archive) && !exists && slot.updated.numel() > 0 && !std::same_as<State, optim::AdagradParamState>)
-    states.erase(owner);
-  if (!exists) return;
-  if (is_assigning(archive) && (!states[owner] || !kElementwise)) states[owner] = std::make_unique<State>();
-  State& state = archive.mode == Archive::Mode::kCheck ? stand_in : static_cast<State&>(*states.at(owner));
+void transfer_field(Archive& archive, const std::string& prefix, const OptimizerField& field) {
+  std::visit([&](auto* value) { transfer(archive, prefix + field.name, *value); }, field.value);
+}
 
-  visit_state(state, [&]<class Value>(const char* name, Value& value) {
-    if constexpr (!kElementwise) {
-      transfer(archive, key + name, value);
-    } else if constexpr (std::same_as<Value, at::Tensor>) {
-      transfer_elementwise(archive, key + name, slot, value,
-                           OneOf<State, optim::AdamParamState, optim::AdamWParamState>);
+void transfer_slot(Archive& archive, const std::string& key, const Slot& slot, optim::Optimizer& optimizer,
+                   const StockOptimizer& stock) {
+  auto& states = optimizer.state();
+  void* const owner = identity_of(slot.updated);
+  const auto scratch = stock.classes.make_state();  // what a load checks against, so that it changes nothing yet
+  const auto is_stored = [&](const OptimizerField& field) {
+    return archive.has_value(key + field.name) || archive.find_tensor(key + field.name) != nullptr;
+  };
+  // The fused kernels do not count the steps of an empty piece, so its state is not saved.
+  const bool exists = is_saving(archive)
+                          ? states.count(owner) > 0 && states.at(owner) && (slot.updated.numel() > 0 || !slot.sharded)
+                          : std::ranges::any_of(stock.classes.fields_of_state(*scratch), is_stored);
+  // A parameter whose stored state does not fit keeps the state that it has.
+  if (is_assigning(archive) && exists && archive.has_misfit_under(key.substr(0, key.size() - 1))) return;
+  if (is_assigning(archive) && !exists && slot.updated.numel() > 0 && !stock.needs_state) states.erase(owner);
+  if (!exists) return;
+  if (is_assigning(archive) && (!states[owner] || !stock.elementwise)) states[owner] = stock.classes.make_state();
+  optim::OptimizerParamState& state = archive.mode == Archive::Mode::kCheck ? *scratch : *states.at(owner);
+
+  for (const OptimizerField& field : stock.classes.fields_of_state(state)) {
+    if (!stock.elementwise) {
+      transfer_field(archive, key, field);
+    } else if (auto* const* tensor = std::get_if<at::Tensor*>(&field.value)) {
+      transfer_elementwise(archive, key + field.name, optimizer, slot, **tensor);
     } else {
-      Scalar steps = value;
-      if (archive.scalar(key + name, steps, /*shared=*/slot.sharded)) value = std::get<std::int64_t>(steps);
+      std::int64_t& count = *std::get<std::int64_t*>(field.value);
+      Scalar steps = count;
+      if (archive.scalar(key + field.name, steps, /*shared=*/slot.sharded)) count = std::get<std::int64_t>(steps);
     }
-  });
+  }
 }
 
 bool transfer_type(Archive& archive, const std::string& key, const std::string& type) {
@@ -159,18 +112,17 @@ bool transfer_type(Archive& archive, const std::string& key, const std::string& 
   return saved == type;
 }
 
-template <class Stock, class Options, class State>
-bool transfer_stock(Archive& archive, const std::string& key, optim::Optimizer& optimizer, const char* type) {
-  if (typeid(optimizer) != typeid(Stock) && typeid(optimizer) != typeid(Optimizer<Stock>)) return false;
-  if (!transfer_type(archive, key, type)) return true;
+void transfer_stock(Archive& archive, const std::string& key, optim::Optimizer& optimizer,
+                    const StockOptimizer& stock) {
+  if (!transfer_type(archive, key, stock.name)) return;
   for (std::size_t group = 0; group < optimizer.param_groups().size(); ++group) {
-    visit_options(static_cast<Options&>(optimizer.param_groups()[group].options()), [&](const char* name, auto& value) {
-      transfer(archive, concat(key, "/groups/", group, '/', name), value);
-    });
+    const std::string prefix = concat(key, "/groups/", group, '/');
+    const OptimizerFields fields = stock.classes.fields_of_options(optimizer.param_groups()[group].options());
+    if (fields.empty()) archive.note_misfit(key, concat("group ", group, " has another optimizer's options"));
+    for (const OptimizerField& field : fields) transfer_field(archive, prefix, field);
   }
   for (const Slot& slot : slots_of(optimizer))
-    transfer_slot<State>(archive, concat(key, "/state/", slot.name, '/'), slot, optimizer);
-  return true;
+    transfer_slot(archive, concat(key, "/state/", slot.name, '/'), slot, optimizer, stock);
 }
 
 void transfer_learning_rates(Archive& archive, const std::string& key, optim::Optimizer& optimizer) {
@@ -207,7 +159,7 @@ void transfer_user_written(Archive& archive, const std::string& key, optim::Opti
   const bool sharded = std::ranges::any_of(slots, &Slot::sharded);
   OptimizedTensors optimized{
       {}, layout_of(archive, slots), [&](const std::string& name, std::size_t index, at::Tensor& values) {
-        transfer_elementwise(archive, name, slots[index], values, /*widens_fp16=*/true);
+        transfer_elementwise(archive, name, optimizer, slots[index], values);
       }};
   for (const Slot& slot : slots) optimized.listed.push_back(slot.updated);
 
@@ -234,7 +186,6 @@ void transfer_user_written(Archive& archive, const std::string& key, optim::Opti
 }  // namespace
 
 void transfer_optimizer(Archive& archive, const std::string& key, optim::Optimizer& optimizer, bool names_its_state) {
-  using namespace torch::optim;  // NOLINT(google-build-using-namespace)
   settle_step_counts(optimizer);
   const auto is_accumulating = [](const Slot& slot) {
     return slot.parameter != nullptr && slot.parameter->unsynced && slot.parameter->tensor.grad().defined();
@@ -243,12 +194,9 @@ void transfer_optimizer(Archive& archive, const std::string& key, optim::Optimiz
     archive.warnings.push_back(
         concat("\"", key, "\" is saved in the middle of accumulating gradients, which a checkpoint does not hold."));
   }
-  if (!transfer_stock<SGD, SGDOptions, SGDParamState>(archive, key, optimizer, "SGD") &&
-      !transfer_stock<Adam, AdamOptions, AdamParamState>(archive, key, optimizer, "Adam") &&
-      !transfer_stock<AdamW, AdamWOptions, AdamWParamState>(archive, key, optimizer, "AdamW") &&
-      !transfer_stock<Adagrad, AdagradOptions, AdagradParamState>(archive, key, optimizer, "Adagrad") &&
-      !transfer_stock<RMSprop, RMSpropOptions, RMSpropParamState>(archive, key, optimizer, "RMSprop") &&
-      !transfer_stock<LBFGS, LBFGSOptions, LBFGSParamState>(archive, key, optimizer, "LBFGS")) {
+  if (const StockOptimizer* stock = find_stock_optimizer(typeid(optimizer))) {
+    transfer_stock(archive, key, optimizer, *stock);
+  } else {
     transfer_user_written(archive, key, optimizer, names_its_state);
   }
 }

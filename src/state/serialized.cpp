@@ -10,6 +10,8 @@
 #include <set>
 
 #include "base/exception_text.h"
+#include "compat/script.h"
+#include "compat/tensor.h"
 #include "os/environment.h"
 #include "state/archive.h"
 
@@ -76,7 +78,7 @@ void mark_state(Node& node, const OptimizedTensors& optimized, std::optional<std
   const auto positions_of = [&](const std::string& text) {
     std::vector<std::size_t> positions;
     for (std::size_t index = 0; index < optimized.listed.size(); ++index) {
-      if (text == std::to_string(reinterpret_cast<std::uintptr_t>(optimized.listed[index].unsafeGetTensorImpl())))
+      if (text == std::to_string(reinterpret_cast<std::uintptr_t>(identity_of(optimized.listed[index]))))
         positions.push_back(index);
     }
     return positions;
@@ -154,9 +156,7 @@ bool make_container(Node& node) {
        std::initializer_list<c10::TypePtr>{c10::TensorType::get(), c10::IntType::get(), c10::FloatType::get(),
                                            c10::BoolType::get(), c10::StringType::get()}) {
     if (node.kind != "list of " + type->str()) continue;
-    c10::impl::GenericList list(type);
-    for (const c10::IValue& item : items) list.push_back(item);
-    node.value = list;
+    node.value = make_typed_list(type, items);
     return true;
   }
   return node.kind == "tuple" || node.kind == "archive";

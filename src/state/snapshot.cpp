@@ -3,9 +3,9 @@
 #include <algorithm>
 
 #include "base/hash.h"
+#include "base/json.h"
 #include "checkpoint/all_ranks.h"
 #include "checkpoint/format/checksum.h"
-#include "base/json.h"
 
 namespace heddle::checkpoint {
 namespace {

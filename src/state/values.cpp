@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "compat/tensor.h"
 #include "state/archive.h"
 #include "state/parameter_shard.h"
 
@@ -114,7 +115,7 @@ void transfer_tensor(Archive& archive, const std::string& key, at::Tensor& tenso
     return;
   }
   if (archive.tensor(key, shard_of(tensor)) && is_assigning(archive) && !tensor.is_inference()) {
-    tensor.unsafeGetTensorImpl()->bump_version();
+    bump_version(tensor);
   }
 }
 

@@ -61,8 +61,11 @@ void adopt_existing_state(torch::optim::Optimizer& optimizer, const DataParallel
         throw UsageError(
             "[setup] This optimizer has state for a layer that setup has since divided. Build it after setup(model).");
       }
+      const auto dtype_of = [&](const at::Tensor* value) {
+        return state_dtype(optimizer, value->scalar_type(), tensor.scalar_type());
+      };
       if (!models.sharding().shards_optimizer()) {
-        for (at::Tensor* value : values) *value = value->to(tensor.options());
+        for (at::Tensor* value : values) *value = value->to(tensor.device(), dtype_of(value));
         continue;
       }
       if (values.empty()) {
@@ -72,7 +75,7 @@ void adopt_existing_state(torch::optim::Optimizer& optimizer, const DataParallel
       }
       const at::Tensor& piece = piece_of(parameter);
       for (at::Tensor* value : values)
-        *value = parameter.bucket->own_part(*value, parameter).to(piece.options(), false, true);
+        *value = parameter.bucket->own_part(*value, parameter).to(piece.device(), dtype_of(value), false, true);
       auto state = std::move(entry->second);
       states.erase(entry);
       states[piece.unsafeGetTensorImpl()] = std::move(state);

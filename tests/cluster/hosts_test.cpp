@@ -94,9 +94,9 @@ TEST_F(Hosts, FailAtTheTimeoutIfTheCollectivesOwnLinkIsCutInMidTransfer) {
   output_of(on(2, "ip link set eth1 down"));
   job.expect_failure({}, 2);
   // The job is nearly always moving data. A cut that falls between two transfers is named sooner, by the watchdog.
-  EXPECT_THAT(job.errors(),
-              ::testing::AnyOf(AllOf(HasSubstr("Still waiting for the network"), HasSubstr("did not arrive within 12 s")),
-                               HasSubstr("the network that carries collectives is cut off")));
+  EXPECT_THAT(job.errors(), ::testing::AnyOf(AllOf(HasSubstr("Still waiting for the network"),
+                                                   HasSubstr("did not arrive within 12 s")),
+                                             HasSubstr("the network that carries collectives is cut off")));
 }
 
 TEST_F(Hosts, RestartAndResumeWhenALinkComesBack) {

@@ -4,6 +4,7 @@
 
 #include "compat/known_faults.h"
 #include "cpu/tunings.h"
+#include "optim/step_counts.h"
 #include "support/expect.h"
 
 namespace heddle::testing {
@@ -98,6 +99,24 @@ TEST(UnitFused, AGraphThatSavedTheOldWeightsNotices) {
   optim::Adam optimizer({weight}, 0.1);
   fused_step_for(typeid(optim::Adam), torch::kCPU)(optimizer, {});
   EXPECT_TRUE(throws<c10::Error>([&] { stale.backward(); }, {"inplace"}));
+}
+
+TEST(UnitFused, TheDevicesStepCountLeavesOutSkipsAndStaysInOneTensor) {
+  const auto weight = torch::ones({2});
+  weight.mutable_grad() = torch::ones({2});
+  optim::Adam optimizer({weight}, 0.1);
+  const auto step = [&](float skip) { fused_adam_step(optimizer, torch::scalar_tensor(skip)); };
+  step(0);
+  auto& count = dynamic_cast<DeviceStepCount&>(*optimizer.state().begin()->second);
+  const torch::Tensor on_device = count.on_device;
+  step(1);
+  settle_step_counts(optimizer);
+  EXPECT_EQ(count.on_host(), 1);
+  step(0);
+  EXPECT_EQ(on_device.item<float>(), 2);
+  count.on_host() = 10;  // as a load does
+  step(0);
+  EXPECT_EQ(on_device.item<float>(), 11);
 }
 
 TEST(UnitFused, DeclinesTensorsWithGaps) {

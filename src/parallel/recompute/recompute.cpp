@@ -1,22 +1,19 @@
-#include <ATen/ThreadLocalState.h>
 #include <ATen/autocast_mode.h>
 #include <ATen/ops/empty.h>
 #include <c10/util/ScopeExit.h>
 #include <heddle/error.h>
 #include <heddle/recompute.h>
-#include <torch/csrc/autograd/saved_variable.h>
 
 #include "base/describe.h"
 #include "base/text.h"
 #include "compat/saved_tensor_hooks.h"
+#include "compat/tensor.h"
 #include "parallel/recompute/side_effects.h"
 #include "parallel/sync_batch_norm.h"
 #include "precision/default_dtype.h"
 
 namespace heddle::detail {
 namespace {
-
-using torch::autograd::SavedVariableHooks;
 
 [[noreturn]] void throw_not_repeatable(const std::string& symptom) {
   throw UsageError(concat("[recompute] The call did not repeat itself in backward: ", symptom, ". It must depend only ",
@@ -40,22 +37,23 @@ class Frame : public std::enable_shared_from_this<Frame> {
 
  private:
   struct Input {
-    torch::autograd::SavedVariable value;
+    SavedTensor value;
     bool requires_grad;
   };
 
   struct Saved {
     std::string description;
 
-    at::Tensor remade = {};
-    std::uint32_t remade_version = 0;
+    at::Tensor recomputed = {};
+    std::uint32_t recomputed_version = 0;
   };
 
-  /// Ends a replay once it has made the last tensor that backward needs. No std::exception, so that nothing catches it.
-  struct Enough {};
+  /// Ends a replay once it has made the last tensor that backward needs. It is no std::exception, so that the model's
+  /// own handlers let it pass.
+  struct StopReplay {};
 
   /// In forward: forgets a tensor, and has it made again when backward asks.
-  struct Drop final : SavedVariableHooks {
+  struct Drop final : SavedTensorHooks {
     explicit Drop(std::shared_ptr<Frame> owner) : frame(std::move(owner)) {}
     void call_pack_hook(const at::Tensor& tensor) override { index = frame->note(tensor); }
     at::Tensor call_unpack_hook() override { return frame->take(index); }
@@ -64,7 +62,7 @@ class Frame : public std::enable_shared_from_this<Frame> {
   };
 
   /// In a replay: hands each tensor to the frame.
-  struct Collect final : SavedVariableHooks {
+  struct Collect final : SavedTensorHooks {
     explicit Collect(Frame& owner) : frame(owner) {}
     void call_pack_hook(const at::Tensor& tensor) override { frame.collect(kept = tensor.detach()); }
     at::Tensor call_unpack_hook() override { return kept; }
@@ -78,24 +76,24 @@ class Frame : public std::enable_shared_from_this<Frame> {
   }
 
   void collect(const at::Tensor& tensor) {
-    if (collected_ == saved_.size()) throw Enough();
+    if (collected_ == saved_.size()) throw StopReplay();
     Saved& saved = saved_[collected_++];
     if (describe(tensor) != saved.description) {
       throw_not_repeatable(concat("it made ", describe(tensor), " in place of ", saved.description));
     }
-    saved.remade = tensor;
-    saved.remade_version = tensor._version();
-    if (collected_ == saved_.size()) throw Enough();
+    saved.recomputed = tensor;
+    saved.recomputed_version = version_of(tensor);
+    if (collected_ == saved_.size()) throw StopReplay();
   }
 
   at::Tensor take(std::size_t index) {
-    if (!saved_[index].remade.defined()) replay();
+    if (!saved_[index].recomputed.defined()) replay();
     Saved& saved = saved_[index];
-    if (saved.remade._version() != saved.remade_version) {
+    if (version_of(saved.recomputed) != saved.recomputed_version) {
       throw UsageError(
           concat("[recompute] A tensor ", saved.description, " that backward needs was changed in place."));
     }
-    return std::exchange(saved.remade, {});
+    return std::exchange(saved.recomputed, {});
   }
 
   void replay() {
@@ -109,7 +107,7 @@ class Frame : public std::enable_shared_from_this<Frame> {
     for (const Input& input : inputs_)
       inputs.push_back(input.value.unpack().detach().set_requires_grad(input.requires_grad));
 
-    const at::ThreadLocalStateGuard as_in_forward(thread_state_);
+    const ThreadModesGuard as_in_forward(thread_state_);
     const auto restore = c10::make_scope_exit([dtype = exchange_thread_default_dtype(default_dtype_),
                                                group = exchange_batch_norm_group(batch_norm_group_),
                                                caching = at::autocast::is_autocast_cache_enabled()] {
@@ -117,13 +115,13 @@ class Frame : public std::enable_shared_from_this<Frame> {
       exchange_batch_norm_group(group);
       at::autocast::set_autocast_cache_enabled(caching);
     });
-    at::autocast::set_autocast_cache_enabled(false);  // nobody would clear it
+    at::autocast::set_autocast_cache_enabled(false);  // no forward scope is open to clear the cache afterwards
     collected_ = 0;
     effects_.repeat([&] {
       const SavedTensorScope collecting([this] { return std::make_unique<Collect>(*this); });
       try {
         replay_(inputs);
-      } catch (const Enough&) {
+      } catch (const StopReplay&) {
         return;
       }
       throw_not_repeatable(concat("it saved ", collected_, " tensors, not ", saved_.size()));
@@ -134,7 +132,7 @@ class Frame : public std::enable_shared_from_this<Frame> {
 
   Replay replay_;
   std::vector<Input> inputs_;
-  at::ThreadLocalState thread_state_;
+  ThreadModes thread_state_;
   std::optional<c10::ScalarType> default_dtype_ = thread_default_dtype();
   std::shared_ptr<Group> batch_norm_group_ = batch_norm_group();
   SideEffects effects_;

@@ -8,6 +8,7 @@
 #include <ranges>
 
 #include "compat/operator_watch.h"
+#include "compat/operators.h"
 #include "compat/released_storage.h"
 
 namespace heddle {
@@ -17,9 +18,6 @@ at::Tensor state_of(at::Generator generator) {
   const std::scoped_lock lock(generator.mutex());
   return generator.get_state();
 }
-
-/// The normalisation operators update these without saying so in their schemas.
-bool is_running_statistic(const c10::Argument& argument) { return argument.name().starts_with("running_"); }
 
 }  // namespace
 
@@ -34,7 +32,7 @@ class SideEffects::Recorder final : public OperatorWatch {
       for_each_tensor(arguments[i], [&](const at::Tensor& tensor) {
         note_device(tensor.device());
         if (tensor.requires_grad() && tensor.is_leaf() && !tensor.is_inference()) {
-          effects_.weight_versions_.emplace_back(tensor.unsafeGetTensorImpl()->version_counter(), tensor._version());
+          effects_.weight_versions_.emplace_back(tensor);
         }
         if (is_written(schema.arguments()[i]) || is_running_statistic(schema.arguments()[i])) note_write(tensor);
       });
@@ -74,23 +72,21 @@ void SideEffects::record(const std::function<void()>& call) {
     const Recorder recorder(*this);
     call();
   }
-  // Temporaries, which only these entries keep alive, and outputs that were resized.
+  // Drops temporaries, which only these entries keep alive, and outputs that were empty before they were resized.
   std::vector<Write> lasting;
   for (const Write& write : writes_) {
     const auto entries = std::ranges::count_if(
         writes_, [&](const Write& w) { return storage_of(w.target) == storage_of(write.target); });
-    if (std::cmp_greater(write.target.storage().use_count(), entries) && write.value.numel() > 0)
-      lasting.push_back(write);
+    if (std::cmp_greater(storage_users(write.target), entries) && write.value.numel() > 0) lasting.push_back(write);
   }
   writes_ = std::move(lasting);
 }
 
 bool SideEffects::weights_have_changed() const {
-  return std::ranges::any_of(weight_versions_,
-                             [](const auto& seen) { return seen.first.current_version() != seen.second; });
+  return std::ranges::any_of(weight_versions_, &VersionWatch::has_changed);
 }
 
-SideEffects SideEffects::today() const {
+SideEffects SideEffects::current() const {
   SideEffects now;
   for (const Draws& draws : draws_) now.draws_.push_back({draws.generator, state_of(draws.generator)});
   for (const Write& write : writes_) now.writes_.push_back({write.target, write.target.clone()});
@@ -107,7 +103,7 @@ void SideEffects::restore() const {
 }
 
 void SideEffects::repeat(const std::function<void()>& call) const {
-  const SideEffects now = today();
+  const SideEffects now = current();
   restore();
   const auto undo = c10::make_scope_exit([&] { now.restore(); });
   call();

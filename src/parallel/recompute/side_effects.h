@@ -6,6 +6,8 @@
 #include <functional>
 #include <vector>
 
+#include "compat/tensor.h"
+
 namespace heddle {
 
 /// What a call changed besides its results: random generators, and tensors that it wrote to, such as running
@@ -13,7 +15,7 @@ namespace heddle {
 class SideEffects {
  public:
   void record(const std::function<void()>& call);
-  /// Runs `call` from the earlier values, then puts today's back.
+  /// Runs `call` from the earlier values, then puts the current ones back.
   void repeat(const std::function<void()>& call) const;
   /// Whether a weight that the call read has changed since, which no repeat can undo.
   [[nodiscard]] bool weights_have_changed() const;
@@ -30,12 +32,12 @@ class SideEffects {
     at::Tensor value;
   };
 
-  [[nodiscard]] SideEffects today() const;
+  [[nodiscard]] SideEffects current() const;
   void restore() const;
 
   std::vector<Draws> draws_;
   std::vector<Write> writes_;
-  std::vector<std::pair<c10::VariableVersion, std::uint32_t>> weight_versions_;
+  std::vector<VersionWatch> weight_versions_;
 };
 
 }  // namespace heddle

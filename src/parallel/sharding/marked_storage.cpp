@@ -2,14 +2,15 @@
 
 #include <c10/util/ScopeExit.h>
 #include <c10/util/flat_hash_map.h>
-#include <torch/csrc/autograd/custom_function.h>
+#include <torch/autograd.h>
 
-#include <algorithm>
 #include <mutex>
 
 #include "compat/dispatch.h"
 #include "compat/operator_watch.h"
+#include "compat/operators.h"
 #include "compat/released_storage.h"
+#include "compat/tensor.h"
 
 namespace heddle {
 namespace {
@@ -20,26 +21,15 @@ struct Registry {
 };
 
 Registry& registry() {
-  static auto* const kRegistry = new Registry();  // models in static variables outlive any other
+  static auto* const kRegistry = new Registry();  // never freed: a model in a static variable may outlive it
   return *kRegistry;
 }
 
 MarkedStorage* find_marked(const at::Tensor& tensor) {
-  if (!tensor.key_set().has(kInterceptKey)) return nullptr;
+  if (!is_marked(tensor)) return nullptr;
   const std::scoped_lock lock(registry().mutex);
   const auto entry = registry().storages.find(storage_of(tensor));
   return entry == registry().storages.end() ? nullptr : entry->second;
-}
-
-/// Views count: one that has to copy after all calls another operator, which comes here again.
-bool needs_no_values(const c10::FunctionSchema& schema) {
-  const std::string_view name = schema.name();
-  const auto is_view = [](const c10::Argument& result) {
-    return result.alias_info() != nullptr && !is_written(result);
-  };
-  return std::ranges::any_of(schema.returns(), is_view) || name.ends_with("_like") || name.starts_with("aten::new_") ||
-         name == "aten::detach_" || name == "aten::requires_grad_" || name == "aten::is_same_size" ||
-         name == "aten::_has_compatible_shallow_copy_type";
 }
 
 /// Autocast's cast of a weight, as a tensor on the storage that gathers it in that dtype.
@@ -48,8 +38,7 @@ struct CastWithoutCopy : torch::autograd::Function<CastWithoutCopy> {
                             MarkedStorage* cast) {
     at::Tensor result = cast->tensor(weight.sizes(), weight.strides(), weight.storage_offset());
     // Unlike a copy it follows the weight, so a graph that saved it must notice a step.
-    if (!result.is_inference())
-      torch::autograd::impl::set_version_counter(result, torch::autograd::impl::version_counter(weight));
+    if (!result.is_inference()) share_version(result, weight);
     return result;
   }
   static torch::autograd::variable_list backward(torch::autograd::AutogradContext* /*context*/,
@@ -60,11 +49,10 @@ struct CastWithoutCopy : torch::autograd::Function<CastWithoutCopy> {
 
 thread_local bool autocast_is_casting = false;
 
-/// Answers an operator without running it, if its storage can.
-bool answer(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  const std::string& name = op.schema().name();
-  const bool casts = autocast_is_casting && name == "aten::_to_copy";
-  if (!casts && name != "aten::zero_") return false;
+/// Lets the storage carry out `zero_` or autocast's cast itself. False if the operator must run after all.
+bool run_without_values(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const bool casts = autocast_is_casting && is_to_copy(op.schema());
+  if (!casts && !is_zero_in_place(op.schema())) return false;
   const auto arguments = arguments_of(op, stack);
   const at::Tensor self = arguments[0].toTensor();
   MarkedStorage* storage = find_marked(self);
@@ -73,18 +61,17 @@ bool answer(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 
   MarkedStorage* cast = arguments[1].isNone() ? nullptr : storage->cast_to(arguments[1].toScalarType());
   if (cast == nullptr) return false;
-  torch::jit::drop(*stack, arguments.size());
-  stack->emplace_back(CastWithoutCopy::apply(self, cast));
+  return_from(op, stack, CastWithoutCopy::apply(self, cast));
   return true;
 }
 
 void run_on_marked_tensors(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
   if (needs_no_values(op.schema())) return redispatch_below(kInterceptKey, op, keys, stack);
-  if (answer(op, stack)) return;
+  if (run_without_values(op, stack)) return;
 
   c10::SmallVector<MarkedStorage*, 4> in_use;
   // Autocast will cast the arguments and call the operator again, and only then is it known which dtype is needed.
-  const bool goes_to_autocast = keys.has_any(c10::autocast_dispatch_keyset);
+  const bool goes_to_autocast = reaches_autocast(keys);
   const auto finish = c10::make_scope_exit([&, was = std::exchange(autocast_is_casting, goes_to_autocast)] {
     autocast_is_casting = was;
     for (MarkedStorage* storage : in_use) storage->end_use();
@@ -111,28 +98,23 @@ MarkedStorage::MarkedStorage(std::int64_t elements, at::TensorOptions options, s
   release();
   handle_marked_tensors(&run_on_marked_tensors);
   const std::scoped_lock lock(registry().mutex);
-  registry().storages[storage_.unsafeGetStorageImpl()] = this;
+  registry().storages[storage_of(storage_)] = this;
 }
 
 MarkedStorage::~MarkedStorage() {
   release();
   const std::scoped_lock lock(registry().mutex);
-  registry().storages.erase(storage_.unsafeGetStorageImpl());
+  registry().storages.erase(storage_of(storage_));
 }
 
 at::Tensor MarkedStorage::tensor(c10::IntArrayRef sizes, c10::IntArrayRef strides, std::int64_t offset) const {
-  const c10::DispatchKeySet keys({options_.computeDispatchKey(), kInterceptKey});
-  at::Tensor result = at::detail::make_tensor<c10::TensorImpl>(c10::Storage(storage_), keys, options_.dtype());
-  result.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides, offset);
-  return result;
+  return make_marked_tensor(storage_, options_, sizes, strides, offset);
 }
 
-bool MarkedStorage::holds(const at::Tensor& tensor) const {
-  return storage_of(tensor) == storage_.unsafeGetStorageImpl();
-}
+bool MarkedStorage::holds(const at::Tensor& tensor) const { return storage_of(tensor) == storage_of(storage_); }
 
-void MarkedStorage::fill(const at::Tensor& donor) const { refill_storage(*storage_.unsafeGetStorageImpl(), donor); }
+void MarkedStorage::fill(const at::Tensor& donor) const { refill_storage(*storage_of(storage_), donor); }
 
-void MarkedStorage::release() const { release_storage(*storage_.unsafeGetStorageImpl(), released_message_); }
+void MarkedStorage::release() const { release_storage(*storage_of(storage_), released_message_); }
 
 }  // namespace heddle

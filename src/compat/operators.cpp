@@ -1,0 +1,91 @@
+#include "compat/operators.h"
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/_fused_adam_ops.h>
+#include <ATen/ops/_fused_adamw_ops.h>
+#include <ATen/ops/_fused_sgd_ops.h>
+#include <ATen/ops/_has_compatible_shallow_copy_type_ops.h>
+#include <ATen/ops/_to_copy_ops.h>
+#include <ATen/ops/arange_ops.h>
+#include <ATen/ops/batch_norm_ops.h>
+#include <ATen/ops/detach_ops.h>
+#include <ATen/ops/empty_ops.h>
+#include <ATen/ops/eye_ops.h>
+#include <ATen/ops/full_ops.h>
+#include <ATen/ops/instance_norm_ops.h>
+#include <ATen/ops/is_same_size_ops.h>
+#include <ATen/ops/linspace_ops.h>
+#include <ATen/ops/logspace_ops.h>
+#include <ATen/ops/normal_ops.h>
+#include <ATen/ops/ones_ops.h>
+#include <ATen/ops/rand_ops.h>
+#include <ATen/ops/randn_ops.h>
+#include <ATen/ops/requires_grad_ops.h>
+#include <ATen/ops/zero_ops.h>
+#include <ATen/ops/zeros_ops.h>
+
+#include <string_view>
+
+#include "compat/operator_watch.h"
+
+namespace heddle {
+namespace {
+
+namespace ops = at::_ops;
+
+/// Any overload of one of `Ops`. The names come from LibTorch's headers, so an operator that is gone does not compile.
+template <class... Ops>
+bool is_one_of(const c10::FunctionSchema& schema) {
+  return ((schema.name() == Ops::name) || ...);
+}
+
+template <class Op>
+bool has_kernel_on(c10::Device device) {
+  const c10::DispatchKey key = c10::computeDispatchKey(at::kFloat, at::kStrided, device);
+  return c10::Dispatcher::singleton()
+      .findSchemaOrThrow(Op::name, Op::overload_name)
+      .hasComputedKernelForDispatchKey(key);
+}
+
+}  // namespace
+
+bool is_batch_norm(const c10::FunctionSchema& schema) { return is_one_of<ops::batch_norm>(schema); }
+bool is_instance_norm(const c10::FunctionSchema& schema) { return is_one_of<ops::instance_norm>(schema); }
+bool is_running_statistic(const c10::Argument& argument) { return argument.name().starts_with("running_"); }
+
+bool is_to_copy(const c10::FunctionSchema& schema) { return is_one_of<ops::_to_copy>(schema); }
+bool is_zero_in_place(const c10::FunctionSchema& schema) { return is_one_of<ops::zero_>(schema); }
+
+bool needs_no_values(const c10::FunctionSchema& schema) {
+  for (const c10::Argument& result : schema.returns()) {
+    if (result.alias_info() != nullptr && !is_written(result)) return true;
+  }
+  const std::string_view name = schema.name();
+  return name.ends_with("_like") || name.starts_with("aten::new_") ||
+         is_one_of<ops::detach_, ops::requires_grad_, ops::is_same_size, ops::_has_compatible_shallow_copy_type>(
+             schema);
+}
+
+bool infers_dtype(const c10::FunctionSchema& schema) { return is_one_of<ops::full, ops::arange>(schema); }
+
+bool uses_default_dtype(const c10::FunctionSchema& schema) {
+  return schema.argumentIndexWithName("dtype") &&
+         (infers_dtype(schema) || is_one_of<ops::empty_memory_format, ops::zeros, ops::ones, ops::eye, ops::rand,
+                                            ops::randn, ops::normal_float_float, ops::linspace, ops::logspace>(schema));
+}
+
+std::size_t dtype_position(const c10::FunctionSchema& schema) { return schema.argumentIndexWithName("dtype").value(); }
+
+bool takes_generator(const c10::FunctionSchema& schema) {
+  return schema.argumentIndexWithName("generator").has_value();
+}
+
+std::size_t generator_position(const c10::FunctionSchema& schema) {
+  return schema.argumentIndexWithName("generator").value();
+}
+
+bool has_fused_adam(c10::Device device) { return has_kernel_on<ops::_fused_adam_>(device); }
+bool has_fused_adamw(c10::Device device) { return has_kernel_on<ops::_fused_adamw_>(device); }
+bool has_fused_sgd(c10::Device device) { return has_kernel_on<ops::_fused_sgd_>(device); }
+
+}  // namespace heddle
