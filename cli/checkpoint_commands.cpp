@@ -31,7 +31,7 @@ std::string size_text(std::uint64_t bytes) {
   return concat(std::fixed, std::setprecision(1), size, ' ', units[0], 'B');
 }
 
-/// A file's text must not drive the terminal.
+/// Keeps control characters in a file's text from reaching the terminal.
 std::string printable(std::string text, std::size_t most) {
   if (text.size() > most) text = text.substr(0, most) + "...";
   std::ranges::replace_if(text, [](unsigned char character) { return character < ' ' || character == 0x7f; }, '?');

@@ -29,7 +29,7 @@ constexpr int kCannotExecute = 126;
 constexpr int kNotFound = 127;
 constexpr int kKilled = 128;
 
-// Ranks that have lost their first one end within this. What still holds a pipe then is no rank.
+// The other ranks end within this time of the first. A process that still holds a pipe after that is not a rank.
 constexpr auto kOrphanPatience = 5s;
 constexpr std::array kForwardedSignals = {SIGINT, SIGTERM, SIGUSR1, SIGUSR2, SIGHUP, SIGQUIT};
 
@@ -100,7 +100,7 @@ class StoppedRankWatch {
     const auto now = std::chrono::steady_clock::now();
     if (limit_ == 0s || now - last_look_ < kInterval) return std::nullopt;
     last_look_ = now;
-    // Looks are counted, not time, as Ctrl-Z stops this process too.
+    // This counts checks and not elapsed time, because Ctrl-Z stops this process too.
     const bool stopped = heddle::platform::state_of_process(process) == heddle::platform::ProcessState::kStopped;
     looks_ = stopped ? looks_ + 1 : 0;
     if (looks_ * kInterval < limit_ + kOtherRanksTurn) return std::nullopt;
@@ -110,7 +110,7 @@ class StoppedRankWatch {
 
  private:
   static constexpr auto kInterval = 500ms;
-  static constexpr auto kOtherRanksTurn = 4s;  // they can also say where they wait
+  static constexpr auto kOtherRanksTurn = 4s;  // their report is better: it says where they wait
 
   int rank_ = 0;
   std::chrono::seconds limit_{};

@@ -18,7 +18,7 @@ class File {
 
   /// Takes a regular file only. A missing one is `Damaged`.
   static File open(const fs::path& path, Links links);
-  /// Never opens one that exists.
+  /// Fails if the file exists.
   static File create(const fs::path& path);
   static File open_folder(const fs::path& path);
 
@@ -47,11 +47,11 @@ class File {
   std::uint64_t written_back_ = 0;
 };
 
-/// Renames, and makes the new name last.
+/// Renames, and flushes the folder so that the new name survives a crash.
 void rename_durably(const fs::path& from, const fs::path& to);
 void create_folders_durably(const fs::path& path);
 
-/// Runs `parse`, and puts `path` in front of its complaint.
+/// Runs `parse`, and puts `path` in front of its error message.
 template <class Parse>
 auto naming(const fs::path& path, const Parse& parse) {
   const auto text = [&](const std::exception& error) {

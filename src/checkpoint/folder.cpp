@@ -162,10 +162,10 @@ std::vector<fs::path> checkpoints_in(const fs::path& folder) {
   if (!fs::exists(folder)) return {};
   if (holds_checkpoint(folder)) found.emplace_back(time_in_manifest(folder).value_or(0), folder);
   for (const fs::path& child : children_of(folder)) {
-    std::error_code closed;  // as lost+found is
+    std::error_code closed;  // a folder such as lost+found may be unreadable
     const bool readable = fs::directory_iterator(child, closed) != fs::directory_iterator();
     if (!readable || child.string().ends_with(kStagingSuffix) || !holds_checkpoint(child)) continue;
-    // One whose time is lost comes first, so that its damage is reported.
+    // A checkpoint whose time cannot be read comes first, so that its damage is reported.
     found.emplace_back(time_in_manifest(child).value_or(std::numeric_limits<std::int64_t>::max()), child);
   }
   std::ranges::sort(found, std::greater());
@@ -182,13 +182,13 @@ void keep_newest_of_series(const fs::path& path, int count) {
     try {
       read_manifest(other);
     } catch (const CheckpointError&) {
-      continue;  // neither one to count on, nor one to destroy
+      continue;  // it does not count as a kept checkpoint, and is not deleted either
     }
     if (kept++ < count) continue;
     File lock = File::open_folder(other);
     if (!lock.try_lock()) continue;
     const auto is_ours = [](const fs::path& file) { return is_own_file(file) || file.filename() == kManifestName; };
-    // Under its staging name, a kill leaves no half of a checkpoint in sight, and the next save finishes the job.
+    // Renamed before it is deleted, so that a kill leaves no partial checkpoint. The next save deletes what is left.
     const fs::path doomed = std::ranges::all_of(children_of(other), is_ours) ? staging_folder_of(other) : other;
     fs::rename(other, doomed);
     remove_checkpoint(doomed);

@@ -19,8 +19,8 @@ fs::path staging_folder_of(const fs::path& path);
 std::string read_manifest_text(const fs::path& folder);
 Manifest read_manifest(const fs::path& folder);
 
-/// One save's hold on its folder, which is rank 0's to take. It removes whatever the manifest does not name: what
-/// killed saves left, the old files after a commit, and the new ones without one.
+/// Rank 0's lock on the folder of one save. It removes the data files that the manifest does not name: those that
+/// killed saves left, the old ones after a commit, and the new ones if the save ends without a commit.
 class Destination {
  public:
   /// Throws if `path` holds anything but a checkpoint, or if another process is saving there.

@@ -62,7 +62,8 @@ std::map<std::string, StoredTensors> read_torch_file(const File& file) try {
 
 void write_torch_file(File& file, std::span<const TensorHeading> tensors,
                       const std::function<at::Tensor(std::size_t)>& values) {
-  // The writer would end the process if its destructor met a failure, so it is told of none.
+  // The writer's destructor would end the process after a failed write. So failures are hidden from it and thrown
+  // later.
   std::exception_ptr failure;
   ZipWriter zip([&](const void* bytes, std::size_t count) {
     try {

@@ -11,7 +11,7 @@
 namespace heddle::checkpoint {
 namespace {
 
-constexpr std::size_t kBufferBytes = std::size_t{256} << 10;  // hashed while it is in the core's cache
+constexpr std::size_t kHashedBytes = std::size_t{256} << 10;  // hashed while it is in the core's cache
 
 void verify_block(const File& file, const DataFile& record, std::uint64_t block, std::string& buffer) {
   const std::uint64_t end = std::min(record.bytes, (block + 1) * kBlockBytes);
@@ -37,7 +37,7 @@ void verify_share(const fs::path& folder, const Manifest& manifest, std::size_t 
   }
 }
 
-/// Damage is an answer, not an exception: it is returned on every rank.
+/// Returns a description of the damage on every rank, or "" if the checkpoint is intact. Other failures throw.
 std::string find_damage(Group& group, const fs::path& folder, const Call& call, Manifest& manifest) {
   std::string damage;
   const auto noting_damage = [&](const std::function<void()>& work) {
@@ -79,7 +79,7 @@ void verify_file(const fs::path& folder, const DataFile& file, std::size_t index
   }
   const auto blocks = static_cast<std::int64_t>((file.checksums.size() + count - 1 - index) / count);
   in_parallel(blocks, /*grain=*/1, [&](std::int64_t from, std::int64_t to) {
-    std::string buffer(std::min<std::uint64_t>(kBufferBytes, file.bytes), '\0');
+    std::string buffer(std::min<std::uint64_t>(kHashedBytes, file.bytes), '\0');
     for (std::int64_t turn = from; turn < to; ++turn) verify_block(opened, file, index + (turn * count), buffer);
   });
 }

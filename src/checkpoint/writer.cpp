@@ -42,7 +42,7 @@ Manifest merge_shares(std::span<const std::string> shares, const fs::path& folde
   return manifest;
 }
 
-/// Nothing is committed that could not be loaded.
+/// The manifest's text. Throws if a load would refuse it, so that such a checkpoint is never committed.
 std::string readable_text(const Manifest& manifest) {
   std::string text = manifest_text(manifest);
   if (text.size() > kMostManifestBytes) {

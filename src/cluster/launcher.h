@@ -14,7 +14,7 @@ struct Cluster {
   /// Without a launcher these follow from the number of devices.
   int rank = 0;
   int world_size = 1;
-  /// As far as they are known.
+  /// Each is empty unless the launcher or the options give it.
   std::optional<int> local_rank = {};
   std::optional<int> local_size = {};
   std::optional<int> node_rank = {};
@@ -22,7 +22,7 @@ struct Cluster {
 
   std::string address = {};
   int port = 0;
-  /// torchrun's own store has the port.
+  /// torchrun's own store is listening on `port`, so rank 0 must listen on another.
   bool port_is_torchruns = false;
   std::string job_id = {};
   /// The launcher may show each rank only its own accelerator.

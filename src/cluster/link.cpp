@@ -25,7 +25,7 @@ void Link::send(const Message& message) {
 
 void Link::flush() {
   if (unsent_.empty()) return;
-  // An error shows when receiving, after the other side's last words.
+  // Errors are left to `receive`, which first delivers whatever the other side sent before it closed.
   const ssize_t sent = ::send(socket_.get(), unsent_.data(), unsent_.size(), MSG_NOSIGNAL);
   if (sent > 0) unsent_.erase(0, sent);
 }

@@ -8,7 +8,7 @@
 
 namespace heddle {
 
-/// Its kind, then its fields.
+/// The first string is the message's kind, and the others are its fields. They may hold any bytes.
 using Message = std::vector<std::string>;
 
 /// Carries the few small messages by which hosts meet and watch each other. No call ever waits, as a c10d store's

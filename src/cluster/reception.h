@@ -11,8 +11,8 @@
 
 namespace heddle {
 
-/// What a process says of itself when it asks to join a job.
-struct Application {
+/// What a process sends to rank 0 to join a job.
+struct JoinRequest {
   std::string job;
   int world_size = 0;
   /// It stands for `rank_count` ranks from `rank` on: itself, and any that it will start.
@@ -27,39 +27,39 @@ struct Application {
   std::string board_path;
 
   [[nodiscard]] Message to_message() const;
-  static std::optional<Application> from(const Message& message);
+  static std::optional<JoinRequest> from(const Message& message);
   [[nodiscard]] std::vector<int> ranks() const;
 };
 
-/// Rank 0's door: it lets in each rank of its own job once, and tells anyone else why not.
+/// Rank 0's listener. It accepts each rank of its own job once, and sends any other process the reason for refusing.
 class Reception {
  public:
-  struct Guest {
-    Application application;
+  struct Peer {
+    JoinRequest request;
     Link link;
   };
 
-  Reception(Descriptor listener, Application own);
+  Reception(Descriptor listener, JoinRequest own);
 
-  /// Waits for callers for `timeout` at most, and returns those that it let in.
-  std::vector<Guest> admit(std::chrono::milliseconds timeout);
+  /// Waits up to `timeout` for requests, and returns the processes that it accepted.
+  std::vector<Peer> admit(std::chrono::milliseconds timeout);
   [[nodiscard]] bool is_complete() const { return missing_ == 0; }
   [[nodiscard]] std::vector<int> missing_ranks() const;
 
  private:
-  struct Caller {
+  struct Connection {
     Link link;
     std::chrono::steady_clock::time_point since;
   };
 
-  [[nodiscard]] std::optional<std::string> objection_to(const Application& application) const;
-  void mark_present(const Application& application);
+  [[nodiscard]] std::optional<std::string> reason_to_refuse(const JoinRequest& request) const;
+  void mark_present(const JoinRequest& request);
 
   Descriptor listener_;
-  Application own_;
+  JoinRequest own_;
   std::vector<bool> present_;
   int missing_;
-  std::vector<Caller> callers_;
+  std::vector<Connection> connections_;
 };
 
 }  // namespace heddle

@@ -19,7 +19,7 @@ namespace {
 
 using namespace std::chrono_literals;
 using Clock = std::chrono::steady_clock;
-using Guest = Reception::Guest;
+using Peer = Reception::Peer;
 
 constexpr auto kProgressInterval = 500ms;
 
@@ -30,13 +30,14 @@ void allow_descriptors(int count) {
   setrlimit(RLIMIT_NOFILE, &limit);
 }
 
-/// One process's way through the rendezvous.
+/// One process's side of the rendezvous.
 ///
-/// Each applies to rank 0, which answers "refuse", or "missing" until all are there or it sends "abandon". Then the
-/// first rank of each host is told to "lead" it, with the roster, and the others to "follow" onto that one's board.
-class Attendance {
+/// Each process sends rank 0 a `JoinRequest`. Rank 0 answers "refuse", or repeats "missing" until all ranks have come
+/// or it gives up with "abandon". It then sends each host's first rank "lead", with the roster, and the host's other
+/// ranks "follow", with the path of their leader's board.
+class RendezvousSession {
  public:
-  Attendance(const Cluster& cluster, int rank_count, const PortExchange& ports, Timeouts timeouts)
+  RendezvousSession(const Cluster& cluster, int rank_count, const PortExchange& ports, Timeouts timeouts)
       : ports_(ports), timeouts_(timeouts), memory_(JobBoard::allocate(cluster.world_size)) {
     const std::string program = std::filesystem::path(platform::command_line().at(0)).filename();
     own_ = {.job = cluster.job_id.empty() ? program : concat(program, " as ", cluster.job_id),
@@ -49,63 +50,63 @@ class Attendance {
             .address = "127.0.0.1",
             .process = getpid(),
             .board_path = memory_->path()};
-    place_ = {cluster.address, cluster.port};
+    endpoint_ = {cluster.address, cluster.port};
     if (cluster.is_one_host()) {
-      place_ = {concat("heddle-", std::hex, fingerprint(concat(getuid(), own_.job, place_.text()))), 0, true};
+      endpoint_ = {concat("heddle-", std::hex, fingerprint(concat(getuid(), own_.job, endpoint_.text()))), 0, true};
     }
   }
 
-  Meeting hold() {
+  Meeting run_as_server() {
     allow_descriptors(own_.world_size);
-    auto reception = std::make_unique<Reception>(open_door(), own_);
-    std::vector<Guest> guests = gather(*reception);
-    std::ranges::sort(guests, {}, [](const Guest& guest) { return guest.application.rank; });
+    auto reception = std::make_unique<Reception>(open_listener(), own_);
+    std::vector<Peer> peers = gather(*reception);
+    std::ranges::sort(peers, {}, [](const Peer& peer) { return peer.request.rank; });
 
     Roster roster;
     std::map<std::string, int> host_numbers;
-    std::vector<std::vector<const Application*>> residents;
-    const auto enrol = [&](const Application& application) {
-      const auto [host, is_new] = host_numbers.emplace(application.host_identity, host_numbers.size());
-      if (is_new) residents.emplace_back();
-      if (is_new) roster.host_names.push_back(application.host_name);
-      residents[host->second].push_back(&application);
-      roster.host_of.insert(roster.host_of.end(), application.rank_count, host->second);
+    std::vector<std::vector<const JoinRequest*>> members_by_host;
+    const auto enrol = [&](const JoinRequest& request) {
+      const auto [host, is_new] = host_numbers.emplace(request.host_identity, host_numbers.size());
+      if (is_new) members_by_host.emplace_back();
+      if (is_new) roster.host_names.push_back(request.host_name);
+      members_by_host[host->second].push_back(&request);
+      roster.host_of.insert(roster.host_of.end(), request.rank_count, host->second);
     };
     enrol(own_);
-    for (const Guest& guest : guests) enrol(guest.application);
+    for (const Peer& peer : peers) enrol(peer.request);
 
     const std::string host_of = encode_json(roster.host_of);
-    const auto orders_for = [&](int host, const std::string& address) {
+    const auto assignment_for = [&](int host, const std::string& address) {
       std::vector<pid_t> processes;
-      processes.reserve(residents[host].size());
-      for (const Application* resident : residents[host]) processes.push_back(resident->process);
-      Message orders = {"lead", address, host_of, encode_json(processes)};
-      orders.insert(orders.end(), roster.host_names.begin(), roster.host_names.end());
-      return orders;
+      processes.reserve(members_by_host[host].size());
+      for (const JoinRequest* member : members_by_host[host]) processes.push_back(member->process);
+      Message assignment = {"lead", address, host_of, encode_json(processes)};
+      assignment.insert(assignment.end(), roster.host_names.begin(), roster.host_names.end());
+      return assignment;
     };
     Meeting meeting{.board = nullptr, .reception = std::move(reception)};
-    for (Guest& guest : guests) {
-      const int host = roster.host_of[guest.application.rank];
-      const Application& leader = *residents[host].front();
-      if (&leader != &guest.application) {
-        guest.link.send({"follow", concat(leader.rank), concat(leader.process), leader.board_path});
+    for (Peer& peer : peers) {
+      const int host = roster.host_of[peer.request.rank];
+      const JoinRequest& leader = *members_by_host[host].front();
+      if (&leader != &peer.request) {
+        peer.link.send({"follow", concat(leader.rank), concat(leader.process), leader.board_path});
         continue;
       }
-      own_.address = own_end_of(guest.link.socket()).host;  // the one that other hosts are known to reach
-      guest.link.send(orders_for(host, leader.address));
-      meeting.contacts.push_back({leader.rank, std::move(guest.link)});
+      own_.address = own_end_of(peer.link.socket()).host;  // the one that other hosts are known to reach
+      peer.link.send(assignment_for(host, leader.address));
+      meeting.contacts.push_back({leader.rank, std::move(peer.link)});
     }
-    meeting.board = lead(orders_for(0, own_.address));
+    meeting.board = lead(assignment_for(0, own_.address));
     return meeting;
   }
 
-  Meeting attend() {
+  Meeting run_as_client() {
     for (auto pause = 10ms;; pause = std::min(2 * pause, 200ms)) {
       std::string problem = "it has not published its port";
       if (auto link = call_rank_zero(problem)) {
-        if (const auto orders = await_orders(*link)) {
-          if (orders->at(0) == "follow") return {follow(*orders)};
-          Meeting meeting{lead(*orders)};
+        if (const auto assignment = await_assignment(*link)) {
+          if (assignment->at(0) == "follow") return {follow(*assignment)};
+          Meeting meeting{lead(*assignment)};
           meeting.contacts.push_back({0, std::move(*link)});
           return meeting;
         }
@@ -118,8 +119,8 @@ class Attendance {
 
  private:
   [[noreturn]] void fail(const std::string& reason) const {
-    throw CommunicationError(
-        concat("[launch] rank ", own_.rank, " cannot complete the rendezvous at ", place_.text(), ": ", reason, "."));
+    throw CommunicationError(concat("[launch] rank ", own_.rank, " cannot complete the rendezvous at ",
+                                    endpoint_.text(), ": ", reason, "."));
   }
 
   [[nodiscard]] std::string overdue(const std::string& missing) const {
@@ -130,60 +131,60 @@ class Attendance {
     const auto waited = Clock::now() - start_;
     if (waited > timeouts_.timeout) fail(overdue(missing));
     if (warns && timeouts_.watchdog > 0s && waited > timeouts_.watchdog && !std::exchange(warned_, true)) {
-      notice(concat("rank ", own_.rank, " is still waiting at ", place_.text(), " for ", missing, ", for up to ",
+      notice(concat("rank ", own_.rank, " is still waiting at ", endpoint_.text(), " for ", missing, ", for up to ",
                     timeouts_.timeout.count(), " s (the timeout option)."));
     }
   }
 
-  [[nodiscard]] bool is_too_long_a_silence(Clock::duration silence) const {
+  [[nodiscard]] bool exceeds_silence_limit(Clock::duration silence) const {
     return silence > (timeouts_.watchdog > 0s ? timeouts_.watchdog : timeouts_.timeout);
   }
 
-  Descriptor open_door() {
-    if (ports_.publish) place_.port = 0;
+  Descriptor open_listener() {
+    if (ports_.publish) endpoint_.port = 0;
     Descriptor listener;
     try {
-      listener = listen_at(place_);
+      listener = listen_at(endpoint_);
     } catch (const std::system_error& error) {
       fail(concat("it cannot listen there: ", error.code().message(), ". Choose another ",
-                  place_.is_local ? "HEDDLE_JOB_ID" : "port with --main-port or MASTER_PORT"));
+                  endpoint_.is_local ? "HEDDLE_JOB_ID" : "port with --main-port or MASTER_PORT"));
     }
-    if (ports_.publish) ports_.publish(place_.port = own_end_of(listener).port);
+    if (ports_.publish) ports_.publish(endpoint_.port = own_end_of(listener).port);
     return listener;
   }
 
-  std::vector<Guest> gather(Reception& reception) {
-    std::vector<Guest> guests;
+  std::vector<Peer> gather(Reception& reception) {
+    std::vector<Peer> peers;
     const auto abandon = [&](const std::string& reason) {
-      for (Guest& guest : guests) guest.link.send({"abandon", reason});
+      for (Peer& peer : peers) peer.link.send({"abandon", reason});
       fail(reason);
     };
     for (auto next_progress = Clock::now(); !reception.is_complete();) {
-      for (Guest& guest : reception.admit(100ms)) guests.push_back(std::move(guest));
+      for (Peer& peer : reception.admit(100ms)) peers.push_back(std::move(peer));
       if (Clock::now() < next_progress || reception.is_complete()) continue;
       next_progress = Clock::now() + kProgressInterval;
       const std::string missing = name_ranks(reception.missing_ranks());
       if (Clock::now() - start_ > timeouts_.timeout) abandon(overdue(missing));
-      for (auto& [application, link] : guests) {
+      for (auto& [request, link] : peers) {
         if (link.receive() || link.is_closed()) {
-          abandon(concat("rank ", application.rank, " on ", application.host_name, " died or gave up while ", missing,
+          abandon(concat("rank ", request.rank, " on ", request.host_name, " died or gave up while ", missing,
                          " had yet to come"));
         }
         link.send({"missing", missing});
       }
       keep_waiting_for(missing, /*warns=*/true);
     }
-    return guests;
+    return peers;
   }
 
   std::optional<Link> call_rank_zero(std::string& problem) {
     if (ports_.look_up) {
       const auto port = ports_.look_up();
       if (!port) return std::nullopt;
-      place_.port = *port;
+      endpoint_.port = *port;
     }
     try {
-      Link link(connect_to(place_));
+      Link link(connect_to(endpoint_));
       own_.address = own_end_of(link.socket()).host;
       link.send(own_.to_message());
       return link;
@@ -194,9 +195,9 @@ class Attendance {
   }
 
   /// Empty if it is worth calling again: an earlier attempt's rank 0 may just have been ending.
-  std::optional<Message> await_orders(Link& link) {
+  std::optional<Message> await_assignment(Link& link) {
     std::optional<std::string> missing;
-    for (Clock::duration silence = 0s; !is_too_long_a_silence(silence); silence += 100ms) {
+    for (Clock::duration silence = 0s; !exceeds_silence_limit(silence); silence += 100ms) {
       while (auto message = link.receive()) {
         const std::string& kind = message->at(0);
         if (kind == "lead" || kind == "follow") return message;
@@ -217,31 +218,31 @@ class Attendance {
                  : "the port is open but silent, so rank 0 is stopped or some other program has the port");
   }
 
-  std::unique_ptr<JobBoard> lead(const Message& orders) {
+  std::unique_ptr<JobBoard> lead(const Message& assignment) {
     const auto numbers_in = [&](std::size_t field) {
-      auto numbers = decode_json<std::vector<int>>(orders.at(field));
+      auto numbers = decode_json<std::vector<int>>(assignment.at(field));
       if (!numbers) fail("rank 0 sent a roster that this rank cannot read");
       return *std::move(numbers);
     };
     const std::vector<pid_t> processes = numbers_in(3);
-    const Roster roster{numbers_in(2), {orders.begin() + 4, orders.end()}, orders[1]};
+    const Roster roster{numbers_in(2), {assignment.begin() + 4, assignment.end()}, assignment[1]};
     if (std::ssize(roster.host_of) != own_.world_size) fail("rank 0 sent a roster of another size");
     auto board = std::make_unique<JobBoard>(std::move(memory_), own_.rank, roster, timeouts_.watchdog);
     for (std::size_t i = 0; i < processes.size(); ++i) board->set_process(board->local_ranks().at(i), processes[i]);
     return board;
   }
 
-  [[nodiscard]] std::unique_ptr<JobBoard> follow(const Message& orders) const {
-    const std::string leader = "rank " + orders.at(1);
+  [[nodiscard]] std::unique_ptr<JobBoard> follow(const Message& assignment) const {
+    const std::string leader = "rank " + assignment.at(1);
     std::unique_ptr<SharedMemory> memory;
     try {
-      memory = SharedMemory::open(orders.at(3));
+      memory = SharedMemory::open(assignment.at(3));
     } catch (const Error& error) {
       fail(concat(leader, " has died, or its memory is closed to this rank (", error.what(), ")"));
     }
     for (Clock::duration waited = 0s; !JobBoard::is_filled_in(*memory); waited += 2ms) {
-      if (platform::state_of_process(std::stoi(orders[2])) == platform::ProcessState::kDead) fail(leader + " died");
-      if (is_too_long_a_silence(waited)) fail(leader + " is stopped");
+      if (platform::state_of_process(std::stoi(assignment[2])) == platform::ProcessState::kDead) fail(leader + " died");
+      if (exceeds_silence_limit(waited)) fail(leader + " is stopped");
       std::this_thread::sleep_for(2ms);
     }
     return std::make_unique<JobBoard>(std::move(memory), own_.rank);
@@ -250,8 +251,8 @@ class Attendance {
   const PortExchange& ports_;
   Timeouts timeouts_;
   std::unique_ptr<SharedMemory> memory_;
-  Application own_;
-  Endpoint place_;
+  JoinRequest own_;
+  Endpoint endpoint_;
   Clock::time_point start_ = Clock::now();
   bool warned_ = false;
 };
@@ -259,8 +260,8 @@ class Attendance {
 }  // namespace
 
 Meeting meet(const Cluster& cluster, int rank_count, const PortExchange& ports, Timeouts timeouts) {
-  Attendance attendance(cluster, rank_count, ports, timeouts);
-  return cluster.rank == 0 ? attendance.hold() : attendance.attend();
+  RendezvousSession session(cluster, rank_count, ports, timeouts);
+  return cluster.rank == 0 ? session.run_as_server() : session.run_as_client();
 }
 
 }  // namespace heddle

@@ -23,7 +23,7 @@ struct Timeouts {
   std::chrono::seconds watchdog;
 };
 
-/// What a process takes away from the rendezvous.
+/// The result of the rendezvous for one process.
 struct Meeting {
   /// The leader of another host.
   struct Contact {
@@ -34,7 +34,7 @@ struct Meeting {
   std::unique_ptr<JobBoard> board;
   /// Rank 0 keeps a link to each other host's leader, and those one to rank 0.
   std::vector<Contact> contacts = {};
-  /// Rank 0's, to turn latecomers away.
+  /// Only on rank 0, which keeps listening so that it can tell a process that comes late why it is refused.
   std::unique_ptr<Reception> reception = {};
 };
 

@@ -46,7 +46,7 @@ JsonFile::JsonFile(std::filesystem::path path) : path_(std::move(path)) {
   const std::string content = concat(file.rdbuf());
   if (content.find('\0') != std::string::npos) fail("this is not UTF-8 text. If it is UTF-16, save it as UTF-8");
 
-  // The parser would keep the last of two equal keys without a word.
+  // The parser would silently keep the last of two equal keys.
   std::vector<std::set<std::string>> open_objects;
   const auto refuse_repeats = [&](int /*depth*/, json::parse_event_t event, const json& parsed) {
     if (event == json::parse_event_t::object_start) open_objects.emplace_back();

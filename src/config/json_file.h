@@ -21,7 +21,7 @@ class JsonFile {
 
   std::optional<bool> flag(const std::string& key);
   std::optional<double> number(const std::string& key, double least);
-  /// Takes 2e8 too.
+  /// Also accepts a whole number that is written as 2e8.
   std::optional<std::int64_t> integer(const std::string& key, std::int64_t least, std::int64_t most);
   std::optional<std::string> text(const std::string& key);
   /// The numbers and switches below `key`, by the rest of their paths.

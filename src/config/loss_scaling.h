@@ -8,7 +8,7 @@ struct LossScaling {
   bool dynamic = true;
   /// Steps without an overflow after which the scale doubles.
   int window = 2000;
-  /// Overflows since it last doubled after which each one halves it.
+  /// The scale is halved at each overflow once there have been this many since it last doubled.
   int hysteresis = 1;
   double minimum = 0x1p-14;
 };

@@ -20,7 +20,7 @@ struct Sharding {
 };
 
 Sharding sharding_of(Strategy strategy);
-/// The closest name: none tells the two kinds of stage 3 offload apart.
+/// The name of the closest strategy. The two kinds of stage 3 offload share a name.
 Strategy name_of(const Sharding& sharding);
 
 }  // namespace heddle

@@ -62,7 +62,7 @@ void release(void* data) {
   cache().give_back(static_cast<std::byte*>(data) - kTensorAlignment, with_header(header.bytes));
 }
 
-/// oneDNN frees by address alone, through whichever allocator is current, so a block may be older than this one.
+/// oneDNN frees through whichever allocator is current, so `data` may come from the one that Heddle's replaced.
 [[gnu::no_sanitize_address]] void release_any(void* data) {
   if (data == nullptr) return;
   (static_cast<Header*>(data) - 1)->seal == seal_of(data) ? release(data) : free_as_libtorch(data);

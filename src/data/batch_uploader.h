@@ -14,7 +14,7 @@ class BatchUploader {
   BatchUploader(c10::Device device, BatchSource::MapTensors map_tensors)
       : device_(device), stream_(side_stream(device)), map_tensors_(map_tensors) {}
 
-  /// On any thread. The result is for `finish` alone.
+  /// Starts the copy, from any thread. Pass the result to `finish` before using it.
   [[nodiscard]] AnyBatch start(AnyBatch batch) const;
   /// Gives the batch to the calling thread's stream.
   [[nodiscard]] AnyBatch finish(AnyBatch started) const;

@@ -52,7 +52,7 @@ std::vector<SampleIndices> split_indices(std::optional<std::size_t> size, const 
   for (const double share : shares) {
     if (share < 0 || std::isnan(share)) refuse_split("A share is ", share, ". Each must be 0 or more.");
   }
-  // No loader reaches this epoch, so none repeats the order.
+  // An epoch number that no loader reaches, so that no loader's shuffle equals the split's.
   const SampleIndices order = shuffled_order(*size, seed, std::numeric_limits<std::uint64_t>::max());
   std::vector<SampleIndices> parts;
   auto next = order.begin();

@@ -6,7 +6,7 @@
 
 #include "os/descriptor.h"
 
-/// The line from the ranks to a `heddle run` that collects their output, which gives each rank pipes of its own.
+/// The socket from the ranks to `heddle run`. Each rank's output pipes are sent over it, so that lines do not mix.
 namespace heddle {
 
 /// For stdout and stderr.
@@ -33,14 +33,14 @@ struct ConsoleMessage {
   OutputEnds pipes = {};
 };
 
-/// `heddle run`'s end and the ranks'.
+/// Returns the socket's two ends: first that of `heddle run`, then that of the ranks.
 std::array<Descriptor, 2> open_console();
 /// Does not wait.
 std::optional<ConsoleMessage> receive_on_console(const Descriptor& console);
 
 /// This process's end. Empty unless both stdout and stderr still lead to `heddle run`.
 std::optional<int> own_console();
-/// False if there is none.
+/// False if this process has no console, or the message could not be sent.
 bool send_to_console(const ConsoleMessage& message);
 
 }  // namespace heddle

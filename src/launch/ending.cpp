@@ -51,7 +51,7 @@ void shut_down_children(JobBoard& board, Supervisor& supervisor, const std::stri
   board.mark_announced();
 }
 
-/// All stay until the cause is out, as a launcher kills the rest when one exits.
+/// For ranks that a launcher started. None exits before the cause is printed, because the launcher then kills the rest.
 void shut_down_among_equals(JobBoard& board, const std::string& cause) {
   const auto processes_that_are = [&](ProcessState state) {
     std::vector<pid_t> processes;
@@ -80,7 +80,7 @@ void shut_down_failed_job(JobBoard& board, Supervisor* supervisor) {
   if (supervisor != nullptr) return shut_down_children(board, *supervisor, cause);
   if (inheritance()) {
     const ProcessState parent = platform::state_of_process(board.process_of(board.local_ranks().front()));
-    if (parent == ProcessState::kRunning || parent == ProcessState::kHeldByDebugger) return;  // it will see to it
+    if (parent == ProcessState::kRunning || parent == ProcessState::kHeldByDebugger) return;  // it ends the ranks
   }
   shut_down_among_equals(board, cause);
 }

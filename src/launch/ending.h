@@ -5,7 +5,7 @@
 
 namespace heddle {
 
-/// For a rank that has left a failed job. Sees to it that the host's other ranks end, and that one of them prints the
+/// For a rank that has left a failed job. Makes sure that the host's other ranks end, and that one of them prints the
 /// cause, once and after all their output. `supervisor` is null unless this rank started them.
 void shut_down_failed_job(JobBoard& board, Supervisor* supervisor);
 

@@ -30,7 +30,7 @@ void start_job(Meeting meeting, bool starts_ranks) {
 }
 
 // Before main, so that the job also learns why a rank failed on its way to `launch`.
-[[gnu::constructor(1001)]] void adopt_inherited_job() {
+[[gnu::constructor(1001)]] void join_parents_job() {
   const auto& given = inheritance();
   if (!given) return;
   start_job({std::make_unique<JobBoard>(std::make_unique<SharedMemory>(given->board_descriptor), given->rank)},

@@ -66,32 +66,31 @@ std::vector<char*> null_terminated(std::vector<std::string>& strings) {
 
 }  // namespace
 
-pid_t spawn_rank(const Inheritance& inheritance) {
+pid_t spawn_rank(const Inheritance& info) {
   const std::string program = platform::executable_path();
   std::vector<std::string> arguments = process_start().arguments;
   if (arguments.empty()) throw Error("[launch] Cannot read this process's command line. Is /proc mounted?");
   std::vector<std::string> variables = {
-      concat(kHandover, "=", encode_json(std::vector{inheritance.rank, inheritance.board_descriptor}))};
+      concat(kHandover, "=", encode_json(std::vector{info.rank, info.board_descriptor}))};
   const std::optional<int> console = own_console();
   std::optional<OutputPipes> output;
   if (console) {
     variables.push_back(output.emplace().variable(*console));
-    send_to_console(
-        {.kind = ConsoleMessage::Kind::kNewRank, .rank = inheritance.rank, .pipes = std::move(output->reading)});
+    send_to_console({.kind = ConsoleMessage::Kind::kNewRank, .rank = info.rank, .pipes = std::move(output->reading)});
   }
   for (char** variable = platform::environment(); *variable != nullptr; ++variable) variables.emplace_back(*variable);
 
   posix_spawn_file_actions_t actions;
   posix_spawn_file_actions_init(&actions);
   // Duplicating a descriptor onto itself lets it survive this exec alone.
-  posix_spawn_file_actions_adddup2(&actions, inheritance.board_descriptor, inheritance.board_descriptor);
+  posix_spawn_file_actions_adddup2(&actions, info.board_descriptor, info.board_descriptor);
   if (console) {
     posix_spawn_file_actions_adddup2(&actions, *console, *console);
     posix_spawn_file_actions_adddup2(&actions, output->writing[0].get(), STDOUT_FILENO);
     posix_spawn_file_actions_adddup2(&actions, output->writing[1].get(), STDERR_FILENO);
   }
-  // Input belongs to the first rank. If it was closed, its number may have gone to one of the above.
-  if (inheritance.board_descriptor != STDIN_FILENO && console != STDIN_FILENO) {
+  // Only the first rank reads stdin. If stdin was closed, descriptor 0 may now be the board or the console.
+  if (info.board_descriptor != STDIN_FILENO && console != STDIN_FILENO) {
     posix_spawn_file_actions_addopen(&actions, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
   }
   if (!process_start().directory.empty()) {
@@ -104,7 +103,7 @@ pid_t spawn_rank(const Inheritance& inheritance) {
   posix_spawn_file_actions_destroy(&actions);
   if (error != 0) {
     errno = error;
-    platform::throw_system_error(concat("start rank ", inheritance.rank, " from ", program));
+    platform::throw_system_error(concat("start rank ", info.rank, " from ", program));
   }
   return process;
 }

@@ -13,7 +13,7 @@ struct Inheritance {
 };
 
 /// Runs this program again, as it was first run.
-pid_t spawn_rank(const Inheritance& inheritance);
+pid_t spawn_rank(const Inheritance& info);
 
 /// Set if `spawn_rank` started this process.
 const std::optional<Inheritance>& inheritance();

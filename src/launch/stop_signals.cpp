@@ -23,7 +23,7 @@ void on_signal(int number, siginfo_t* info, void* context) {
   const bool insists = number == SIGINT && ++interrupts[forwarded ? 1 : 0] > 1;
   const struct sigaction& earlier = previous[number];
   const bool has_handler = earlier.sa_handler != SIG_DFL;
-  // A fork of this process inherits the handler, but has no loop to ask.
+  // A fork of this process inherits the handler, but has no training loop that would stop.
   if (insists || (getpid() != catching_process && !has_handler)) {
     signal(number, SIG_DFL);
     raise(number);

@@ -10,7 +10,7 @@
 
 namespace heddle {
 
-/// A leader's care of the ranks that it starts: it posts on the board how each ends. Safe from any thread.
+/// Starts a host's other ranks as child processes, and posts on the board how each one ends. Thread-safe.
 class Supervisor {
  public:
   explicit Supervisor(JobBoard& board) : board_(board) {}

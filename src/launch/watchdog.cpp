@@ -20,9 +20,9 @@ using platform::ProcessState;
 
 constexpr auto kTick = 20ms;
 constexpr auto kLookInterval = 200ms;
-// A longer tick means that this process was stopped too, as the whole job is by Ctrl-Z. That is nobody's fault.
+// A longer tick means that this process was stopped too, as the whole job is by Ctrl-Z. That time does not count.
 constexpr auto kLongestTick = 250ms;
-// After a failure, the program gets this long to meet it in a collective and unwind. It may be computing, or asleep.
+// After a failure, the program gets this long to reach a collective, which throws, and to unwind.
 constexpr auto kGrace = 3s;
 // Longer than a change takes to reach the board, from any host.
 constexpr auto kDeadlockCertainty = 1500ms;
@@ -54,7 +54,7 @@ void Watchdog::run(const std::function<void()>& end_process) {
   Duration since_failure{};
   for (auto last_tick = Clock::now(); since_failure < kGrace;) {
     if (inheritance() && getppid() != board_.process_of(leader)) {
-      // Whoever started the job takes it to be over, so nothing of it may go on.
+      // The process that started the job has ended, so its user takes the job to be over. No rank may stay behind.
       board_.report({1, board_.name_of(leader) + " died: it crashed or was killed"});
       break;
     }
@@ -81,7 +81,7 @@ void Watchdog::look_at(int rank, Duration elapsed) {
   if (process == 0 || (board_.exit_status(rank) && board_.state_of(rank) == ProcessState::kDead)) return;
   const ProcessState state = platform::state_of_process(process);
   board_.set_state(rank, state);
-  // A supervisor learns how it died, which says more.
+  // If there is a supervisor, it reports the death, because it also knows the signal or the exit status.
   if (state == ProcessState::kDead && supervisor_ == nullptr && !board_.exit_status(rank)) {
     board_.report({1, board_.name_of(rank) + " died: it crashed or was killed"});
   }

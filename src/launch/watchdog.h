@@ -13,8 +13,8 @@
 
 namespace heddle {
 
-/// A thread in every rank that reports what a rank cannot report of itself. A host's leader watches the host's other
-/// ranks, they watch their leader, and rank 0 watches for a stall of all. Must live until the process ends.
+/// A thread in every rank that reports ranks that have died or been stopped. A host's leader, its first rank, watches
+/// the host's other ranks, and they watch it. Rank 0 also watches for a deadlock. Must live until the process ends.
 class Watchdog {
  public:
   /// Only a leader has a supervisor, if it starts the ranks, or a relay, if there was a rendezvous.
@@ -22,7 +22,7 @@ class Watchdog {
 
   /// The thread calls `end_process` if the job has failed and the program does not end by itself.
   void start(std::function<void()> end_process);
-  /// Gives the other hosts the last news.
+  /// Sends the other hosts any changes that they have not had yet, and closes the links.
   void close_relay();
 
  private:

@@ -37,7 +37,7 @@ std::string line_of(const std::string& name, const Hyperparam& setting) {
   return concat(text_of(name), ": ", std::visit([](const auto& value) { return text_of(value); }, setting.value));
 }
 
-// These two guess. What they make of a line counts only if it is written back as the same line.
+// These two are not a full YAML parser. Their result is used only if writing it gives the same line again.
 
 std::string read_quoted(std::istream& line) {
   std::string text;

@@ -86,7 +86,7 @@ void Journal::deliver(bool everything) try {
   std::deque<Row> taken;
   {
     const std::scoped_lock lock(mutex_);
-    // Hyperparameters wait for a row, as a `load` may yet say which run this is.
+    // Hyperparameters are held back until the first row, because a `load` before it may switch to an earlier run's log.
     if (rows_.empty() && !everything) return;
     taken.swap(rows_);
     for (Subscriber& subscriber : subscribers_) subscriber.lacks_hyperparams |= !new_hyperparams_.empty();

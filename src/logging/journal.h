@@ -26,7 +26,7 @@ class Journal {
   };
 
   Journal() = default;
-  /// Delivers what is left. An error is then kept for the process's exit, which it fails.
+  /// Delivers what is left. A logger's error at that point makes the process exit with a failure.
   ~Journal();
   Journal(const Journal&) = delete;
   Journal& operator=(const Journal&) = delete;
@@ -35,7 +35,7 @@ class Journal {
   /// Throws as `throw_any_error` does.
   void log(const std::map<std::string, Metric>& metrics, std::int64_t step);
   void log_hyperparams(const std::map<std::string, Hyperparam>& values);
-  /// Waits until the loggers have it all. What they throw is kept for the next `log`, so that it cannot cost a `save`.
+  /// Waits until the loggers have it all. Their errors are kept for the next `log`, so that none aborts a `save`.
   void flush();
   /// Throws what a logger has thrown since the last call.
   void throw_any_error();

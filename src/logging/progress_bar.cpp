@@ -63,7 +63,7 @@ std::string progress_line(const ProgressFigures& figures, std::optional<std::siz
   text += pace_text(figures);
   for (const auto& [name, value] : figures.metrics) text += concat("  ", name, ' ', std::setprecision(4), value);
 
-  // The last column would wrap. Bytes stand in for columns, of which there are never more.
+  // Writing to the last column would wrap the line. Counting bytes is safe: a text never has more columns than bytes.
   const std::size_t room = width ? *width - 1 : std::string::npos;
   if (const std::size_t used = label.size() + text.size() + 3; width && total && used + 5 <= room) {
     const std::size_t cells = std::min(kMostBarWidth, (room - used) / 5 * 5);

@@ -32,7 +32,7 @@ class ProgressBar {
   ProgressBar& operator=(const ProgressBar&) = delete;
 
   void advance();
-  /// Wipes any bar from the terminal, for other output. It returns at its next turn.
+  /// Wipes any bar from the terminal, for other output. The bar is drawn again at its next update.
   static void make_way();
 
  private:

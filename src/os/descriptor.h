@@ -31,7 +31,7 @@ class Descriptor {
   int number_ = -1;
 };
 
-/// Takes over a new descriptor, or -1, and keeps it from programs that this one starts. POSIX has no one call for both.
+/// Takes over a new descriptor, or -1, and sets close-on-exec, which POSIX's `socket` and `pipe` cannot.
 inline Descriptor keep_private(int descriptor, int status_flags = 0) {
   if (descriptor >= 0) fcntl(descriptor, F_SETFD, FD_CLOEXEC);
   if (descriptor >= 0 && status_flags != 0) fcntl(descriptor, F_SETFL, status_flags);

@@ -18,7 +18,7 @@ namespace heddle::platform {
 /// Throws an `Error` that gives `errno`'s text.
 [[noreturn]] void throw_system_error(std::string_view action);
 
-/// Throws a `UsageError` where they cannot.
+/// Throws a `UsageError` on a platform that supports only one rank.
 void require_several_ranks_can_run();
 
 /// The CPUs that affinity and cgroup quotas let this process use.
@@ -65,14 +65,14 @@ void wake_all(std::atomic<std::uint32_t>& word);
 /// The handler finds `value` in its `siginfo_t`, where the system can pass one.
 void send_signal(pid_t process, int signal, int value);
 
-/// Has this process sent `signal` when the thread that started it ends.
+/// Asks the kernel to send this process `signal` when the thread that started it ends.
 void signal_when_parent_ends(int signal);
 
 enum class ProcessState : std::uint8_t { kRunning, kStopped, kHeldByDebugger, kDead };
 ProcessState state_of_process(pid_t process);
 bool has_debugger();
 
-/// The same for processes that can open each other's descriptors and share a network, and for no others.
+/// A text that two processes have in common exactly if they can open each other's descriptors and share a network.
 std::string host_identity();
 
 /// Fills in the address of a socket on this host that has no file, and returns its length.

@@ -66,7 +66,7 @@ bool is_another_users(const Descriptor& socket) {
   return peer && peer->user != geteuid();
 }
 
-/// 0, or why not.
+/// Returns 0 once connected, or an `errno` value.
 int finish_connecting(const Descriptor& socket) {
   pollfd writable{socket.get(), POLLOUT, 0};
   if (poll(&writable, 1, kConnectMilliseconds) <= 0) return ETIMEDOUT;

@@ -19,19 +19,19 @@ struct Endpoint {
   [[nodiscard]] std::string text() const;
 };
 
-/// Listens on the address if it is a number that this machine has, and on all for a name, which other machines may
-/// resolve differently. Throws a `std::system_error`.
+/// Listens on `endpoint.host` if that is one of this machine's IP addresses. For a host name it listens on all
+/// interfaces, because other machines may resolve the name differently. Throws a `std::system_error`.
 Descriptor listen_at(const Endpoint& endpoint);
-/// None if nobody is waiting.
+/// Returns an empty descriptor if no connection is waiting.
 Descriptor accept_from(const Descriptor& listener);
 /// Tries once, for a few seconds at most. Throws a `std::runtime_error` that gives the reason.
 Descriptor connect_to(const Endpoint& endpoint);
 
-/// This end of a socket, in numbers. Loopback for a local one.
+/// The numeric address and port of this end of a socket. A Unix socket gives the loopback address.
 Endpoint own_end_of(const Descriptor& socket);
 
 std::string host_name();
-/// Those that are up and have an address.
+/// The names of the interfaces that are up and have an IP address.
 std::vector<std::string> network_interfaces();
 
 }  // namespace heddle

@@ -9,7 +9,7 @@
 
 namespace heddle::checkpoint {
 
-/// The two walks that load: `kCheck`, which it starts in, and `kAssign`.
+/// The `Archive` that loads. The state is walked twice: in `kCheck`, the initial mode, and then in `kAssign`.
 class Restore final : public detail::Archive {
  public:
   explicit Restore(Source source) : source_(std::move(source)) { mode = Mode::kCheck; }

@@ -201,12 +201,12 @@ void transfer_serialized(Archive& archive, const std::string& key, const std::fu
   if (!exchange_node(archive, key, root, optimized, 0) || is_saving(archive)) return;
   if (is_assigning(archive)) return load_from(root, load);
 
-  // Only the type's own load can say whether the values suit it. So it tries them, and then gets its own back.
+  // Only the object's own load() can tell whether the values fit. So load them as a trial, then restore its old state.
   Node before;
   try {
     before = as_it_is();
   } catch (const std::exception&) {
-    return;  // it has nothing to lose yet
+    return;  // its state cannot be saved yet, so a trial could not be undone
   }
   Node trial;
   archive.mode = Archive::Mode::kAssign;

@@ -24,13 +24,14 @@ class WriterAssignment {
   explicit WriterAssignment(const Mesh& mesh) : mesh_(mesh), bytes_(mesh.world->size()) {}
 
   bool is_mine(const std::string& key, const LocalShard& shard) {
-    // A rank does not know of a sharded optimizer's state that it has no part of, so that is dealt by name.
+    // A rank lists only the sharded optimizer state that it holds a part of. The byte counts would then differ between
+    // ranks, so such state is assigned by a hash of its key.
     const bool known_to_all = shard.kind == LocalShard::Kind::kParameter || !shard.sharded;
     const auto writer = static_cast<int>(known_to_all ? std::ranges::min_element(bytes_) - bytes_.begin()
                                                       : mix(fingerprint(key), 0) % bytes_.size());
     if (known_to_all) bytes_[writer] += elements_of(shard.shape) * c10::elementSize(shard.dtype);
     const int data_rank = writer / mesh_.tensor->size();
-    // Those who hold the other parts join the writer.
+    // The ranks that hold the tensor's other shards, or its other tensor-parallel parts, write those.
     return (shard.divided || writer % mesh_.tensor->size() == mesh_.tensor->rank()) &&
            (shard.sharded ? data_rank / mesh_.shard->size() == mesh_.replica->rank() : data_rank == mesh_.data->rank());
   }

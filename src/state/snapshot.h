@@ -10,7 +10,7 @@
 
 namespace heddle::checkpoint {
 
-/// The walk that saves. It keeps views, not copies.
+/// The `Archive` that collects a state for saving. It keeps views of the tensors, not copies.
 class Snapshot final : public detail::Archive {
  public:
   bool scalar(const std::string& key, Scalar& value, bool shared) override;

@@ -81,7 +81,8 @@ TEST(UnitCompat, HeddlesCpuKernelsOverrideNoneOfLibTorchs) {
 
 TEST(UnitCompat, AWatchSeesACallBeforeAutocastAndAutogradSplitIt) {
   const auto weight = torch::ones({2, 2}, torch::requires_grad());
-  const AutocastGuard autocast(torch::kCPU, torch::kBFloat16);
+  auto fabric = launch({.accelerator = "cpu", .devices = 1, .precision = "bf16-mixed"});
+  const auto autocast = fabric.autocast();
   OperatorNames watch;
   const torch::Tensor output = torch::linear(weight, weight);
   EXPECT_THAT(watch.seen, ::testing::ElementsAre("aten::linear"));
