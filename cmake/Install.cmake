@@ -19,6 +19,8 @@ install(
   NAMESPACE heddle::
   FILE heddleTargets.cmake
   DESTINATION ${package_dir})
+heddle_locate_libtorch(libtorch_prefix)
+heddle_describe_libtorch(libtorch_description ${libtorch_prefix})
 configure_file(cmake/heddleConfig.cmake.in package/heddleConfig.cmake @ONLY)
 write_basic_package_version_file(package/heddleConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
 install(FILES cmake/LibTorch.cmake ${PROJECT_BINARY_DIR}/package/heddleConfig.cmake

@@ -1,13 +1,7 @@
-# heddle_find_libtorch() defines heddle::libtorch. The installed package calls it too.
-#
-# The targets are GLOBAL because LibTorch's link flags name them in generator expressions, which CMake evaluates in
-# the folder of whoever links Heddle.
-function(heddle_find_libtorch)
-  if(TARGET heddle::libtorch)
-    return()
-  endif()
-  add_library(heddle::libtorch INTERFACE IMPORTED GLOBAL)
+# Finds LibTorch, for the build and for the installed package.
 
+# heddle_locate_libtorch(<variable> [<last place to search>]) sets the folder that holds LibTorch's lib/ and share/.
+function(heddle_locate_libtorch variable)
   find_path(
     Torch_DIR TorchConfig.cmake
     HINTS ${Torch_ROOT} ENV Torch_ROOT
@@ -19,6 +13,49 @@ function(heddle_find_libtorch)
                         "share/cmake/Torch: a conda environment, an unpacked LibTorch zip or site-packages/torch.")
   endif()
   get_filename_component(prefix ${Torch_DIR}/../../.. ABSOLUTE)
+  # A project that has found LibTorch itself will link that one, wherever Torch_DIR points now.
+  if(TARGET torch)
+    get_target_property(imported torch IMPORTED)
+    if(imported)
+      get_target_property(library torch LOCATION)
+      get_filename_component(prefix ${library}/../.. ABSOLUTE)
+    endif()
+  endif()
+  set(${variable} ${prefix} PARENT_SCOPE)
+endfunction()
+
+# heddle_describe_libtorch(<variable> <folder>) sets a text that differs between builds of LibTorch, but not between
+# copies of one. The library's size tells builds of one version apart. A checksum would not do: conda writes each
+# environment's path into the files that it installs.
+function(heddle_describe_libtorch variable prefix)
+  set(version "of unknown version")
+  if(EXISTS ${prefix}/share/cmake/Torch/TorchConfigVersion.cmake)
+    file(STRINGS ${prefix}/share/cmake/Torch/TorchConfigVersion.cmake line REGEX "^set\\(PACKAGE_VERSION " LIMIT_COUNT 1)
+    string(REGEX MATCH "[0-9][^\"]*" version "${line}")
+  endif()
+  set(text "LibTorch ${version}")
+  if(EXISTS ${prefix}/lib/libtorch_cuda.so)
+    string(APPEND text " with CUDA")
+  endif()
+  set(library ${prefix}/lib/libtorch_cpu${CMAKE_SHARED_LIBRARY_SUFFIX})
+  if(EXISTS ${library})
+    file(REAL_PATH ${library} library)
+    file(SIZE ${library} bytes)
+    string(APPEND text " (libtorch_cpu has ${bytes} bytes)")
+  endif()
+  set(${variable} "${text}" PARENT_SCOPE)
+endfunction()
+
+# heddle_find_libtorch([<last place to search>]) defines heddle::libtorch.
+#
+# The targets are GLOBAL because LibTorch's link flags name them in generator expressions, which CMake evaluates in
+# the folder of whoever links Heddle.
+function(heddle_find_libtorch)
+  if(TARGET heddle::libtorch)
+    return()
+  endif()
+  add_library(heddle::libtorch INTERFACE IMPORTED GLOBAL)
+  heddle_locate_libtorch(prefix ${ARGN})
 
   # LibTorch may bring a newer libstdc++ (conda) or NCCL (the wheel) than the system's. The loader picks its copies,
   # but GNU ld checks LibTorch's own undefined symbols against the system's.

@@ -1,4 +1,4 @@
-# Builds consumer/ from scratch by one ROUTE and runs it. CMakeLists.txt passes the other variables.
+# Takes consumer/ from scratch along one ROUTE. CMakeLists.txt passes the other variables.
 cmake_minimum_required(VERSION 3.25)
 
 function(run)
@@ -11,7 +11,7 @@ foreach(variable GIT_DIR GIT_INDEX_FILE GIT_WORK_TREE LD_LIBRARY_PATH)
   unset(ENV{${variable}})
 endforeach()
 
-if(ROUTE STREQUAL "find_package")
+if(NOT ROUTE MATCHES "^fetch_content")
   run(${CMAKE_CPACK_COMMAND} --config ${HEDDLE_BUILD}/CPackConfig.cmake -B ${WORK} -D CPACK_PACKAGE_FILE_NAME=prefix)
   file(ARCHIVE_EXTRACT INPUT ${WORK}/prefix.tar.gz DESTINATION ${WORK})
   file(REMOVE_RECURSE ${WORK}/_CPack_Packages) # The package must be relocatable.
@@ -32,8 +32,15 @@ endif()
 set(ENV{CMAKE_CXX_COMPILER_LAUNCHER} "${LAUNCHER}")
 cmake_path(CONVERT "${PREFIX_PATH}" TO_NATIVE_PATH_LIST prefix_path)
 set(ENV{CMAKE_PREFIX_PATH} "${prefix_path}:$ENV{CMAKE_PREFIX_PATH}")
-run(${CMAKE_COMMAND} -S ${CMAKE_CURRENT_LIST_DIR}/consumer -B ${WORK}/build -G ${GENERATOR}
-    -DCMAKE_CXX_COMPILER=${COMPILER} -DTorch_DIR=${Torch_DIR} ${route_option})
-run(${CMAKE_COMMAND} --build ${WORK}/build --parallel 2)
-run(${runner} ${WORK}/build/consumer)
+set(configure ${CMAKE_COMMAND} -S ${CMAKE_CURRENT_LIST_DIR}/consumer -B ${WORK}/build -G ${GENERATOR}
+              -DCMAKE_CXX_COMPILER=${COMPILER} ${route_option})
+if(ROUTE STREQUAL "other_libtorch")
+  include(${CMAKE_CURRENT_LIST_DIR}/other_libtorch.cmake)
+else()
+  run(${configure} -DTorch_DIR=${Torch_DIR})
+endif()
+if(ROUTE MATCHES "^(find_package|fetch_content)$")
+  run(${CMAKE_COMMAND} --build ${WORK}/build --parallel 2)
+  run(${runner} ${WORK}/build/consumer)
+endif()
 file(REMOVE_RECURSE ${WORK})
