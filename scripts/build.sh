@@ -29,7 +29,7 @@ configure() {
 
   # CMake cannot change a tree's compiler, generator or LibTorch, so a change in any of them starts it afresh.
   local settings stamp=$build_dir/.settings
-  settings=$(digest "$root" "$libtorch" "${CXX:-}" "${CMAKE_GENERATOR:-}" "${HEDDLE_FUZZ_COMPILER:-}" \
+  settings=$(digest "$root" "$libtorch" "${CXX:-}" "${CMAKE_GENERATOR:-}" \
     "${cmake_options[*]}" "$(cat "$root/CMakePresets.json")")
   [[ -f $stamp && $(<"$stamp") == "$settings" ]] && return
 
@@ -44,8 +44,17 @@ configure() {
   echo "$settings" >"$stamp"
 }
 
+# Their compiler is a download of its own, so only a build that includes the fuzzers asks for it.
+configure_fuzzers() {
+  local clang=${HEDDLE_FUZZ_COMPILER:-}
+  if [[ -z $clang && -z ${HEDDLE_LIBTORCH:-} && $(installer) != pip ]]; then clang=$(clang_with_runtimes); fi
+  grep -qxF "HEDDLE_FUZZ_COMPILER:FILEPATH=$clang" "$build_dir/CMakeCache.txt" ||
+    cmake "$build_dir" --log-level=ERROR -DHEDDLE_FUZZ_COMPILER:FILEPATH="$clang" >&2
+}
+
 build() {
   configure
+  if [[ " ${*:-all} " =~ \ (all|fuzzers|test_programs)\  ]]; then configure_fuzzers; fi
   cmake --build "$build_dir" --parallel "$(job_count)" --target "${@:-all}" >&2
 }
 
@@ -55,6 +64,6 @@ run_ctest() {
 }
 
 run_tests() {
-  build all
+  build test_programs
   run_ctest "$@"
 }

@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# CUDA: building against PyPI's wheels on any machine, and running on one that has a GPU.
+# CUDA: building against PyPI's wheels on any machine, and packing what a run on a GPU needs.
 
 wheel_versions=(2.11.0 2.16.0) # the oldest that Heddle supports, and the newest release
 offline_dir=$root/.offline
@@ -55,7 +55,7 @@ check_wheel() {
   grep -q '^NCCL  *built in' <<<"$report" || die "the build against torch $1 has no NCCL."
   (cd "$root" && "$tools/python" scripts/tidy.py --tools "$tools" --build "$build_dir" --libtorch "$libtorch" \
     --cache "$cache_dir/tidy" src/comm/nccl/present.cpp)
-  [[ $2 != all ]] || run_tests --exclude-regex FetchContent
+  [[ $2 != all ]] || run_tests
 }
 
 check_cuda() {
@@ -63,25 +63,4 @@ check_cuda() {
   if [[ ${1:-} == --library ]]; then target=heddle_cli && shift; fi
   (($# > 0)) || set -- "${wheel_versions[@]}"
   for version in "$@"; do (check_wheel "$version" "$target"); done
-}
-
-test_gpu() {
-  local python=${HEDDLE_PYTHON:-python3} gpus
-  gpus=$("$python" -c 'import torch; print(torch.cuda.device_count())' 2>/dev/null) ||
-    die "$python cannot import torch. Name one that has a CUDA build of PyTorch in HEDDLE_PYTHON."
-  ((gpus > 0)) || die "PyTorch sees no GPU on this machine. ./dev check-cuda does what can be done without one."
-
-  HEDDLE_LIBTORCH=$("$python" -c 'import torch; print(torch.__path__[0])')
-  build_dir+=-gpu
-  cmake_options+=(-DHEDDLE_WERROR=OFF -DHEDDLE_TEST_GPUS="$gpus")
-  if [[ -e $offline_dir/.complete ]]; then use_small_dependencies "$offline_dir"; fi
-  build heddle_tests heddle_bench device_benchmark
-
-  local status=0
-  ctest --test-dir "$build_dir" --label-regex gpu --parallel 6 --output-on-failure --no-tests=error "$@" || status=$?
-  "$build_dir/bin/device_benchmark" --precisions 32-true bf16-mixed --seconds 0.3 || status=$?
-  PYTHONPATH=${PYTHONPATH:+$PYTHONPATH:}$offline_dir/python "$python" "$root/bench/run.py" \
-    --binary "$build_dir/bin/heddle_bench" --accelerator cuda --ranks 1 --rounds 2 \
-    --workloads iris mlp gpt resnet50 || status=$?
-  return "$status"
 }

@@ -81,8 +81,6 @@ use_build_environment() {
       gtest=1.18 cli11=2 nlohmann_json=3 xxhash=0.8 zlib=1)
     libtorch=$prefix
     PATH=$prefix/bin:$PATH
-    HEDDLE_FUZZ_COMPILER=$(clang_with_runtimes)
-    export HEDDLE_FUZZ_COMPILER
     export CXX=$prefix/bin/g++ # Named c++, ccache would not know it for GCC, and would miss on precompiled headers.
   fi
   if [[ -n $compiler ]]; then export CXX=$compiler; fi

@@ -1,7 +1,8 @@
 """Runs clang-tidy on the given sources, from the checkout's root. Headers are checked through their includers.
 
-Parsing LibTorch would be most of the time, so the build's precompiled headers are made again for clang. A file that
-passed is not checked again until it, a project header that it reaches, its flags, the checks or the tools change.
+Parsing LibTorch would be most of the time, so the build's precompiled headers are made again for clang, and sources
+that the build compiles as one file are checked as one. A file that passed is not checked again until it, a project
+header that it reaches, its flags, the checks or the tools change.
 """
 
 import argparse
@@ -13,6 +14,7 @@ import re
 import shlex
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -20,6 +22,7 @@ from pathlib import Path
 
 INCLUDE = re.compile(r'^\s*#\s*include\s*[<"]([^>"]+)[>"]', re.MULTILINE)
 LIBTORCH_INCLUDE = re.compile(r"^\s*#\s*include\s*<(ATen|c10|torch)/", re.MULTILINE)
+USING_DECLARATION = re.compile(r"^\s*using ([\w:]*::[\w:, ]+);", re.MULTILINE)
 # These need the headers of another system, so they are checked only with a build that compiles them.
 FOREIGN = (Path("src/comm/nccl/present.cpp"), Path("src/os/platform_macos.cpp"))
 
@@ -34,10 +37,11 @@ class Compilation:
 
     flags: list[str] = field(default_factory=list)
     precompiled: str = ""  # The text of the precompiled header.
+    unit: str = ""  # The file that the compiler is given.
 
 
-def parse_command(command: str) -> Compilation:
-    compilation = Compilation()
+def parse_command(command: str, unit: str) -> Compilation:
+    compilation = Compilation(unit=unit)
     words = iter(shlex.split(command))
     for word in words:
         if word == "-isystem":
@@ -54,6 +58,13 @@ def members(source: Path) -> list[Path]:
     if source.parent.suffix != ".units":
         return [source]
     return [source.parent / name for name in INCLUDE.findall(source.read_text(encoding="utf-8"))]
+
+
+def may_have_unused_using(source: Path) -> bool:
+    """Whether a using-declaration names something that the code never mentions without its namespace."""
+    code = re.sub(r"//.*", "", source.read_text(encoding="utf-8"))
+    names = [name.rpartition("::")[2] for names in USING_DECLARATION.findall(code) for name in names.split(",")]
+    return any(not re.search(rf"(?<!::)\b{name}\b", code) for name in names)
 
 
 def project_files(source: Path, flags: list[str]) -> set[Path]:
@@ -81,7 +92,7 @@ class Tidy:
     def compilations(self) -> dict[Path, Compilation]:
         entries = json.loads((self.build / "compile_commands.json").read_text(encoding="utf-8"))
         return {
-            source.resolve(): parse_command(entry["command"])
+            source.resolve(): parse_command(entry["command"], entry["file"])
             for entry in entries
             for source in members(Path(entry["file"]))
         }
@@ -92,7 +103,7 @@ class Tidy:
     @functools.cached_property
     def shared_flags(self) -> list[str]:
         """What linking Heddle gives every file, and the folder that a conda compiler searches unasked."""
-        first, *others = (compilation.flags for compilation in self.compilations.values())
+        first, *others = (compilation.flags for compilation in self.compilations.values() if compilation.precompiled)
         shared = [flag for flag in first if all(flag in other for other in others)]
         return [*shared, f"-isystem{self.libtorch}/include"]
 
@@ -108,12 +119,21 @@ class Tidy:
         portable_flags = [flag.replace(str(self.build), "") for flag in flags]
         return self.cache / "passed" / digest([str(self.tools), str(source), *portable_flags, *contents])
 
-    def precompile(self, source: Path) -> list[str]:
-        """Returns the flags that load a precompiled header for `source`, if one would save time."""
+    def batches(self, sources: list[Path]) -> list[list[Path]]:
+        """Groups the sources by the file that compiles them, largest first."""
+        groups: dict[str, list[Path]] = {}
+        for source in sources:
+            # misc-unused-using-decls looks only at the file that clang-tidy is given.
+            unit = "" if may_have_unused_using(source) else self.compilation(source).unit
+            groups.setdefault(unit or str(source), []).append(source)
+        return sorted(groups.values(), key=len, reverse=True)
+
+    def precompile(self, batch: list[Path]) -> list[str]:
+        """Returns the flags that load a precompiled header for `batch`, if one would save time."""
         compiler = self.tools / "clang++"  # PyPI's clang-tidy comes without it.
-        text = self.compilation(source).precompiled
+        text = self.compilation(batch[0]).precompiled
         # Several checks walk every declaration that is loaded, whether the file uses it or not.
-        files = project_files(source, self.flags(source))
+        files = {file for source in batch for file in project_files(source, self.flags(source))}
         uses_libtorch = any(LIBTORCH_INCLUDE.search(file.read_text(encoding="utf-8")) for file in files)
         if not (text and uses_libtorch and compiler.exists()):
             return []
@@ -124,19 +144,26 @@ class Tidy:
         pch = header.with_suffix(".pch")
         if not pch.exists():
             header.write_text(text, encoding="utf-8")
-            options = ["-c", "-x", "c++-header", "-fpch-instantiate-templates", "-Xclang", "-fno-pch-timestamp"]
+            options = ["-c", "-w", "-x", "c++-header", "-fpch-instantiate-templates", "-Xclang", "-fno-pch-timestamp"]
             subprocess.run([compiler, *flags, *options, header, "-o", pch], check=True)
         return ["-include-pch", str(pch)]
 
-    def check(self, source: Path, pch_flags: list[str]) -> bool:
-        stamp = self.stamp(source)
-        command = [str(self.tools / "clang-tidy"), "--quiet", str(source), "--", *self.flags(source), *pch_flags]
-        result = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=False)
+    def check(self, batch: list[Path], pch_flags: list[str]) -> bool:
+        stamps = [self.stamp(source) for source in batch]
+        with tempfile.NamedTemporaryFile("w", suffix=".cpp", encoding="utf-8") as unit:
+            unit.writelines(f'#include "{source.resolve()}"  // NOLINT\n' for source in batch)
+            unit.flush()
+            file = unit.name if len(batch) > 1 else str(batch[0])
+            command = [str(self.tools / "clang-tidy"), "--quiet", "--config-file=.clang-tidy", file]
+            command += ["--", *self.flags(batch[0]), *pch_flags]
+            result = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=False)
         if result.returncode != 0:
             print(result.stdout.replace(f"{self.build}/source/", ""), end="", flush=True)
-        elif stamp == self.stamp(source):  # It was not edited meanwhile.
-            stamp.touch()
-        return result.returncode == 0
+            return False
+        for source, stamp in zip(batch, stamps, strict=True):
+            if stamp == self.stamp(source):  # It was not edited meanwhile.
+                stamp.touch()
+        return True
 
 
 def main() -> int:
@@ -155,9 +182,10 @@ def main() -> int:
     sources = [source for source in sources if source not in FOREIGN or source.resolve() in tidy.compilations]
     changed = [source for source in sources if not tidy.stamp(source).exists()]
     print(f"{len(changed)} of {len(sources)} sources to check", file=sys.stderr)
-    pch_flags = [tidy.precompile(source) for source in changed]
+    batches = tidy.batches(changed)
+    pch_flags = [tidy.precompile(batch) for batch in batches]
     with ThreadPoolExecutor(args.jobs) as pool:
-        results = list(pool.map(tidy.check, changed, pch_flags))
+        results = list(pool.map(tidy.check, batches, pch_flags))
     return 0 if all(results) else 1
 
 

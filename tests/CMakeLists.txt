@@ -22,6 +22,10 @@ target_link_libraries(heddle_tests PRIVATE heddle_test_jobs ${CMAKE_DL_LIBS})
 set_target_properties(heddle_tests PROPERTIES ENABLE_EXPORTS ON DEFINE_SYMBOL "") # An overrun's report names functions.
 add_dependencies(heddle_tests heddle_cli heddle_scenarios heddle_trainer iris)
 
+# What the tests run, which leaves out three benchmarks.
+add_custom_target(test_programs)
+add_dependencies(test_programs heddle_tests example_tests)
+
 heddle_suite(unit "Unit*")
 heddle_suite(launch.shm "ProcessLaunch.*")
 heddle_suite(launch.gloo "ProcessLaunch.*" GLOO)
@@ -69,6 +73,8 @@ foreach(name ${pairwise})
 endforeach()
 
 include(GpuJobs.cmake)
+heddle_suite(overrun "Precisions.Learn*" LIMIT 8 ONLY_IN ci --ranks=2 --gtest_repeat=-1)
+set_tests_properties(overrun PROPERTIES PASS_REGULAR_EXPRESSION "OVERRUN: rank 1 [^\n]*\n  main thread:\n    [a-z_]")
 
 add_subdirectory(checkpoint)
 add_subdirectory(cluster)

@@ -1,6 +1,6 @@
 # libFuzzer comes with clang, which need not be the project's compiler. The parsers use no LibTorch, so it builds them
 # on their own.
-set(HEDDLE_FUZZ_COMPILER $ENV{HEDDLE_FUZZ_COMPILER} CACHE FILEPATH "A clang++ with libFuzzer; none leaves the fuzzers out")
+set(HEDDLE_FUZZ_COMPILER "$ENV{HEDDLE_FUZZ_COMPILER}" CACHE FILEPATH "A clang++ with libFuzzer; none leaves the fuzzers out")
 # Never built: it gives the linter the file's flags.
 add_library(fuzz_targets OBJECT EXCLUDE_FROM_ALL parsers.cpp)
 target_include_directories(fuzz_targets PRIVATE ${PROJECT_SOURCE_DIR}/src)
@@ -14,8 +14,11 @@ heddle_require(json)
 heddle_require(xxHash)
 get_target_property(json_includes nlohmann_json::nlohmann_json INTERFACE_INCLUDE_DIRECTORIES)
 set(sanitizers -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all)
-file(GLOB sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/checkpoint/format/*.cpp parsers.cpp)
-foreach(source ${sources})
+file(GLOB sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/checkpoint/format/*.cpp)
+set(avx2 ${PROJECT_SOURCE_DIR}/src/checkpoint/format/checksum_avx2.cpp)
+list(REMOVE_ITEM sources ${avx2})
+heddle_write_unit(${CMAKE_CURRENT_BINARY_DIR}/format.cpp ${sources})
+foreach(source ${CMAKE_CURRENT_BINARY_DIR}/format.cpp ${avx2} ${CMAKE_CURRENT_SOURCE_DIR}/parsers.cpp)
   cmake_path(GET source STEM name)
   add_custom_command(
     OUTPUT ${name}.o
@@ -30,6 +33,7 @@ endforeach()
 set(fuzzer ${PROJECT_BINARY_DIR}/bin/heddle_fuzz)
 add_custom_command(OUTPUT ${fuzzer} COMMAND ${HEDDLE_FUZZ_COMPILER} ${sanitizers} ${objects} -o ${fuzzer} DEPENDS ${objects} VERBATIM)
 add_custom_target(fuzzers ALL DEPENDS ${fuzzer})
+add_dependencies(test_programs fuzzers)
 
 foreach(parser manifest pickle safetensors shard_index)
   file(GLOB seeds ${CMAKE_CURRENT_SOURCE_DIR}/seeds/${parser}/*)
