@@ -244,6 +244,7 @@ class Fabric {
 
  private:
   friend Fabric launch(Options options);
+  friend struct detail::Runtime;
 
   explicit Fabric(std::shared_ptr<detail::Runtime> runtime);
 

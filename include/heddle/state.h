@@ -45,11 +45,11 @@ class State {
   }
 
  private:
-  friend class Fabric;
+  friend std::vector<std::string> detail::names_in(const State& state);
   friend void detail::transfer_state(detail::Archive& archive, const std::string& key, const State& state);
 
+  static const std::string& name_of(const Entry& entry) { return entry.name_; }
   State& add(Entry entry);
-  [[nodiscard]] std::vector<std::string> names() const;
   void transfer(detail::Archive& archive, const std::string& key) const;
 
   std::vector<Entry> entries_;

@@ -6,12 +6,13 @@
 #include <utility>
 
 #include "base/text.h"
+#include "comm/mesh.h"
 
 namespace heddle::checkpoint {
 
 void BackgroundSaver::start(Group& world, std::function<void(Group&)> save) {
   task_.reset();
-  if (!group_) group_ = world.duplicate();
+  if (!group_) group_ = connect_in_background(world);
   // `save` holds a copy of the state, which the exchange frees as soon as it is written.
   auto run = [group = group_, save = std::move(save)]() mutable { std::exchange(save, nullptr)(*group); };
   auto result = std::make_shared<std::future<void>>(std::async(std::launch::async, std::move(run)));

@@ -45,6 +45,8 @@ struct JobBoard::Entry {
   std::atomic<std::uint64_t> group;
   std::atomic<int> group_size;
   std::atomic<bool> blocked;
+  std::atomic<std::uint64_t> rounds;
+  std::atomic<std::uint64_t> transfers;
   std::array<std::atomic<char>, 1024> call;
 
   // A failure that this rank reports is written here whole before the header points to it, so a kill cannot leave
@@ -119,6 +121,8 @@ void JobBoard::post_wait(int rank, const Wait& wait) {
   target.group = wait.group;
   target.group_size = wait.group_size;
   target.blocked = wait.blocked;
+  target.rounds = wait.rounds;
+  target.transfers = wait.transfers;
   const std::size_t length = std::min(wait.call.size(), target.call.size() - 1);
   for (std::size_t i = 0; i < length; ++i) target.call[i] = wait.call[i];
   target.call[length] = '\0';
@@ -129,7 +133,7 @@ Wait JobBoard::wait_of(int rank) const {
   const Entry& source = entry(rank);
   for (int attempt = 0; attempt < 8; ++attempt) {  // not for ever: the writer may have been stopped
     const std::uint32_t revision = source.revision;
-    Wait wait{source.group, source.group_size, source.blocked};
+    Wait wait{source.group, source.group_size, source.blocked, "", source.rounds, source.transfers};
     for (const char character : source.call) {
       if (character == '\0') break;
       wait.call += character;

@@ -40,6 +40,9 @@ struct Wait {
   /// Nothing but the arrival of other ranks can end it.
   bool blocked = false;
   std::string call = {};
+  /// How many rounds and transfers the rank has begun in that group.
+  std::uint64_t rounds = 0;
+  std::uint64_t transfers = 0;
 };
 
 /// What the ranks on one host know of the whole job, in shared memory: who is where, who waits for what, who has left,
@@ -100,6 +103,9 @@ class JobBoard {
   bool claim_announcement();
   void mark_announced();
   [[nodiscard]] bool is_announced() const;
+
+  /// Of this rank, on any thread. While data moves, the rank is not blocked.
+  std::atomic<int> transfers_under_way = 0;
 
  private:
   struct Header;

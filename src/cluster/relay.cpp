@@ -39,7 +39,7 @@ void Relay::send_news() {
     if (std::exchange(told_[i].revision, revision) != revision) {
       const Wait wait = board_.wait_of(rank);
       tell_all({"status", concat(rank), concat(static_cast<int>(board_.state_of(rank))), concat(wait.group),
-                concat(wait.group_size), concat(wait.blocked), wait.call});
+                concat(wait.group_size), concat(wait.blocked), wait.call, concat(wait.rounds), concat(wait.transfers)});
     }
     if (board_.exit_status(rank) == 0 && !std::exchange(told_[i].left, true)) tell_all({"left", concat(rank)});
   }
@@ -65,7 +65,8 @@ void Relay::take_in(const Message& message, Peer& from) {
   if (kind == "left") board_.leave(rank(), 0);
   if (kind == "status") {
     board_.set_state(rank(), static_cast<ProcessState>(number(2)));
-    board_.post_wait(rank(), {std::stoull(message.at(3)), number(4), number(5) != 0, message.at(6)});
+    board_.post_wait(rank(), {std::stoull(message.at(3)), number(4), number(5) != 0, message.at(6),
+                              std::stoull(message.at(7)), std::stoull(message.at(8))});
   }
   tell_all(message, &from);
 }

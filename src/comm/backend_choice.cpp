@@ -33,14 +33,14 @@ c10::intrusive_ptr<c10d::Backend> connect_host(Bulletins& bulletins, const std::
 
 }  // namespace
 
-Backends connect_backends(const Rendezvous& rendezvous, const std::string& name, const std::vector<int>& members,
+Backends connect_backends(const CommContext& context, const std::string& name, const std::vector<int>& members,
                           int rank, const WaitPolicy& policy) {
-  JobBoard& board = *rendezvous.board;
+  JobBoard& board = *context.board;
   HostLinks links{.rank = rank, .ranks_by_host = {}, .own_host = 0, .local = {}, .network = {}};
   std::map<int, int> index_of_host;
   for (int member = 0; member < std::ssize(members); ++member) {
     // Under Gloo alone, each rank is a host to itself.
-    const int host = rendezvous.transport == Transport::kGloo ? member : board.host_of(members[member]);
+    const int host = context.host_backend == HostBackend::kGloo ? member : board.host_of(members[member]);
     const auto [entry, is_new] = index_of_host.emplace(host, index_of_host.size());
     if (is_new) links.ranks_by_host.emplace_back();
     links.ranks_by_host[entry->second].push_back(member);
@@ -53,11 +53,11 @@ Backends connect_backends(const Rendezvous& rendezvous, const std::string& name,
   if (hosts == 1) return {links.local, links.local};
 
   if (rank == neighbours[0]) {
-    const GlooNetwork::Route route{rendezvous.network_interface, board.address()};
+    const GlooNetwork::Route route{context.network_interface, board.address()};
     links.network = std::make_shared<GlooNetwork>(make_bulletin_store(board.bulletins(), name + "/gloo/", policy),
-                                                  links.own_host, hosts, route, rendezvous.timeout, policy);
+                                                  links.own_host, hosts, route, context.timeout, policy);
   }
-  return {make_cross_host_backend(links, std::nullopt), make_cross_host_backend(links, rendezvous.gradient_dtype)};
+  return {make_cross_host_backend(links, std::nullopt), make_cross_host_backend(links, context.gradient_dtype)};
 }
 
 }  // namespace heddle

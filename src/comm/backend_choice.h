@@ -4,7 +4,7 @@
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <vector>
 
-#include "comm/group.h"
+#include "comm/comm_context.h"
 #include "comm/wait_policy.h"
 
 namespace heddle {
@@ -17,7 +17,7 @@ struct Backends {
 };
 
 /// Connects `members[rank]` to the group called `name`.
-Backends connect_backends(const Rendezvous& rendezvous, const std::string& name, const std::vector<int>& members,
+Backends connect_backends(const CommContext& context, const std::string& name, const std::vector<int>& members,
                           int rank, const WaitPolicy& policy);
 
 }  // namespace heddle

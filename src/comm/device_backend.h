@@ -5,7 +5,7 @@
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <vector>
 
-#include "comm/group.h"
+#include "comm/comm_context.h"
 #include "comm/wait_policy.h"
 
 namespace heddle {
@@ -13,7 +13,7 @@ namespace heddle {
 /// Connects `members[rank]` to a backend that takes a device's tensors and works in the order of its current stream,
 /// as NCCL does. Without one, they travel through host memory.
 using ConnectDevices = std::function<c10::intrusive_ptr<c10d::Backend>(
-    const Rendezvous& rendezvous, const std::string& name, const std::vector<int>& members, int rank,
+    const CommContext& context, const std::string& name, const std::vector<int>& members, int rank,
     const WaitPolicy& policy)>;
 
 /// Empty if there is none for that type. Set it before `launch`.

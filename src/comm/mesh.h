@@ -5,11 +5,15 @@
 
 #include "cluster/placement.h"
 #include "comm/group.h"
+#include "comm/transfer_scheduler.h"
 
 namespace heddle {
 
-/// A rank's groups. Consecutive ranks form a tensor-parallel group; consecutive data ranks form a shard group.
-/// Groups with the same members are one object, except that `tensor` and `statistics` always work on their own.
+/// A rank's group along each axis of the job: world = data x tensor, and data = replica x shard. Consecutive ranks form
+/// a tensor group, and consecutive data ranks a shard group.
+///
+/// `data`, `shard` and `replica` share one agreement, so a rank that waits in any of them serves all three. So does
+/// `world`, unless there is tensor parallelism.
 struct Mesh {
   std::shared_ptr<Group> world;
   /// Ranks that take the same batch and hold different parts of the tensor-parallel layers.
@@ -20,8 +24,7 @@ struct Mesh {
   std::shared_ptr<Group> shard;
   /// The data ranks that hold the same shard.
   std::shared_ptr<Group> replica;
-  /// The data ranks again, for batch norm. Null unless that is synchronised.
-  std::shared_ptr<Group> statistics;
+  std::shared_ptr<TransferScheduler> scheduler;
 };
 
 struct MeshShape {
@@ -31,7 +34,10 @@ struct MeshShape {
 };
 
 /// Collective. The ranks first agree on `launch`, which must describe `shape`.
-Mesh connect_mesh(const Rendezvous& rendezvous, const std::string& name, const Placement& placement, MeshShape shape,
+Mesh connect_mesh(const CommContext& context, const std::string& name, const Placement& placement, MeshShape shape,
                   const Call& launch);
+
+/// The same ranks on connections of their own, for a thread that works beside the loop. Collective, once per group.
+std::shared_ptr<Group> connect_in_background(const Group& group);
 
 }  // namespace heddle

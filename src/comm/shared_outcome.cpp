@@ -15,6 +15,7 @@ std::exception_ptr share_outcome(Group& group, const Call& call, const std::func
     error = std::current_exception();
   }
   std::vector<std::string> outcomes;
+  const ThreadGate::Collective turn(group.gate());  // not for `work`, which may use other threads
   try {
     group.agree(call);
     outcomes = group.all_gather(error ? "threw: " + text_of(error) : "");

@@ -1,14 +1,16 @@
 #include "comm/wait_monitor.h"
 
+#include <c10/util/ScopeExit.h>
 #include <heddle/error.h>
 
 #include <algorithm>
-#include <atomic>
 #include <thread>
 
+#include "base/exception_text.h"
 #include "base/hash.h"
 #include "base/text.h"
 #include "cluster/waits.h"
+#include "device/timeline.h"
 
 namespace heddle {
 namespace {
@@ -19,31 +21,95 @@ constexpr auto kWorthPosting = 300ms;
 constexpr auto kBlockedAfter = 1500ms;
 // A longer time between checks means that the whole job was suspended, which does not count as waiting.
 constexpr auto kLongestGap = 500ms;
-// News of a rank on another host and its last data take different roads, and either may come first.
+// News that a rank on another host has left may overtake its last data, which takes another connection.
 constexpr auto kNewsDelay = 3s;
 
-// While any thread moves data, the rank may yet get on.
-std::atomic<int> transfers_under_way = 0;
+std::string skipped_transfers(const JobBoard& board, int rank) {
+  return concat(board.name_of(rank), " left a collective call before it had sent its data, probably on an exception ",
+                "that the program caught. The ranks' state may now differ: resume from a checkpoint");
+}
 
 }  // namespace
 
-WaitMonitor::Operation::Operation(WaitMonitor& monitor, bool is_agreement) : monitor_(monitor) {
-  monitor.in_agreement_ = is_agreement;
-  if (!is_agreement) ++transfers_under_way;
-}
-
-WaitMonitor::Operation::~Operation() {
-  if (!monitor_.in_agreement_) --transfers_under_way;
-  if (monitor_.wait_ && monitor_.wait_->posted) monitor_.board_.post_wait(monitor_.board_.own_rank(), {});
-  monitor_.wait_.reset();
-}
-
-WaitMonitor::WaitMonitor(const Rendezvous& rendezvous, const std::string& name, std::vector<int> members)
-    : board_(*rendezvous.board),
-      timeout_(rendezvous.timeout),
-      on_the_side_(rendezvous.on_the_side),
+WaitMonitor::WaitMonitor(const CommContext& context, const std::string& name, std::vector<int> members,
+                         std::shared_ptr<const WorkQueue> queue)
+    : context_(context),
+      board_(*context.board),
+      queue_(std::move(queue)),
       group_(fingerprint(name)),
+      failure_key_(name + "/failure"),
       members_(std::move(members)) {}
+
+WaitPolicy WaitMonitor::policy_for(const std::vector<int>& members) {
+  const bool core_each = std::ssize(board_.local_ranks()) <= platform::usable_cpus();
+  return {.may_spin = [this, core_each] { return core_each && !queue_->in_background(); },
+          .check =
+              [this, members](std::optional<int> late, std::chrono::milliseconds waited) {
+                check(late ? std::optional(members[*late]) : late, waited);
+              }};
+}
+
+void WaitMonitor::run(Kind kind, c10::function_ref<void()> operation) {
+  if (failure_) throw_failure();
+  const TimedPhase timed(context_.timeline.get(), context_.in_background || queue_->is_own_thread()
+                                                      ? Phase::kOverlapped
+                                                      : Phase::kCommunication);
+  kind_ = kind;
+  if (kind == Kind::kRound) ++rounds_;
+  if (kind == Kind::kTransfer) {
+    ++transfers_;
+    ++board_.transfers_under_way;
+  }
+  const auto finish = c10::make_scope_exit([&] {
+    if (kind == Kind::kTransfer) --board_.transfers_under_way;
+    if (wait_ && wait_->posted) board_.post_wait(board_.own_rank(), {});
+    wait_.reset();
+  });
+  try {
+    return operation();
+  } catch (const NetworkError& error) {
+    failure_ = explain(error);
+  } catch (const CommunicationError& error) {
+    if (!failure_) failure_ = error.what();
+  } catch (...) {
+    fail(concat(board_.name_of(board_.own_rank()), " failed in a transfer: ", text_of(std::current_exception())));
+  }
+  throw_failure();
+}
+
+void WaitMonitor::fail(const std::string& cause) {
+  if (failure_) return;
+  failure_ = cause;
+  board_.bulletins().post(failure_key_, cause, Bulletins::Reach::kAllHosts);
+}
+
+void WaitMonitor::throw_failure() const {
+  const std::string& cause = failure_.value();
+  const std::string text = concat("[collective] rank ", board_.own_rank(), " cannot finish ", call_.text(), ": ", cause,
+                                  cause.ends_with('.') || cause.find('\n') != std::string::npos ? "" : ".");
+  board_.note_error(text);
+  throw CommunicationError(text);
+}
+
+void WaitMonitor::throw_out_of_step(int rank) {
+  fail(skipped_transfers(board_, rank));
+  throw_failure();
+}
+
+void WaitMonitor::require_present(std::span<const int> ranks) {
+  for (const int rank : ranks) {
+    if (!failure_) failure_ = board_.why_not_coming(rank);
+  }
+  if (failure_) throw_failure();
+}
+
+void WaitMonitor::require_members_in_step() {
+  for (const int member : members_) {
+    // That round cannot end without this rank, so the member will never make this transfer.
+    const Wait theirs = board_.wait_of(member);
+    if (theirs.group == group_ && theirs.rounds > rounds_ && theirs.transfers < transfers_) throw_out_of_step(member);
+  }
+}
 
 std::optional<std::string> WaitMonitor::why_not_all_are_coming() const {
   for (const int member : members_) {
@@ -52,43 +118,47 @@ std::optional<std::string> WaitMonitor::why_not_all_are_coming() const {
   return std::nullopt;
 }
 
-void WaitMonitor::check(const Call& call, bool in_background, std::optional<int> late,
-                        std::chrono::milliseconds waited) {
+void WaitMonitor::check(std::optional<int> late, std::chrono::milliseconds waited) {
   if (const auto failure = board_.failure()) throw CommunicationError(failure->text);
-  if (const auto reason = late ? board_.why_not_coming(members_[*late]) : std::nullopt) {
+  if (const auto reason = late ? board_.why_not_coming(*late) : std::nullopt) {
     throw CommunicationError(*reason);
   }
+  if (const auto cause = board_.bulletins().find(failure_key_)) throw CommunicationError(*cause);
 
   const auto now = Clock::now();
   if (!wait_) last_check_ = now - waited;
   LongWait& wait = wait_ ? *wait_ : wait_.emplace(LongWait{now - waited});
   if (const auto gap = now - std::exchange(last_check_, now); gap > kLongestGap) wait.start += gap - kLongestGap;
-  if (waited >= timeout_ && now - wait.start >= timeout_) time_out(late);
-  if (const auto reason = in_agreement_ ? why_not_all_are_coming() : std::nullopt) {
+  if (waited >= context_.timeout && now - wait.start >= context_.timeout) time_out(late);
+  if (const auto reason = kind_ != Kind::kTransfer ? why_not_all_are_coming() : std::nullopt) {
     if (!wait.saw_a_member_gone) wait.saw_a_member_gone = now;
     if (now - *wait.saw_a_member_gone > kNewsDelay) throw CommunicationError(*reason);
   }
-  if (in_background || on_the_side_ || now - wait.start < kWorthPosting) return;
-  post(call, wait);
+  if (now - wait.start < kWorthPosting) return;
+  if (kind_ == Kind::kTransfer) require_members_in_step();
+  if (queue_->in_background() || context_.in_background) return;
+  post(wait);
   if (board_.watchdog() > 0s && now - wait.start > board_.watchdog() && !std::exchange(wait.warned, true)) warn();
 }
 
 void WaitMonitor::time_out(std::optional<int> late) const {
   std::vector<int> absent;
   for (const int member : members_) {
-    if (!on_the_side_ && member != board_.own_rank() && board_.wait_of(member).group != group_)
+    if (!context_.in_background && member != board_.own_rank() && board_.wait_of(member).group != group_)
       absent.push_back(member);
   }
   // Across hosts, the late rank may itself be waiting for the network.
-  if (late && (board_.hosts() == 1 || absent.empty())) absent = {members_[*late]};
+  if (late && (board_.hosts() == 1 || absent.empty())) absent = {*late};
   throw CommunicationError(concat(absent.empty() ? "the other ranks' data" : name_ranks(absent),
-                                  " did not arrive within ", timeout_.count(), " s (the timeout option)"));
+                                  " did not arrive within ", context_.timeout.count(), " s (the timeout option)"));
 }
 
-void WaitMonitor::post(const Call& call, LongWait& wait) {
-  const bool blocked = in_agreement_ && transfers_under_way == 0 && Clock::now() - wait.start > kBlockedAfter;
+void WaitMonitor::post(LongWait& wait) {
+  const bool blocked =
+      kind_ != Kind::kTransfer && board_.transfers_under_way == 0 && Clock::now() - wait.start > kBlockedAfter;
   if (wait.posted && blocked == wait.posted_as_blocked) return;
-  board_.post_wait(board_.own_rank(), {group_, static_cast<int>(members_.size()), blocked, call.text()});
+  board_.post_wait(board_.own_rank(),
+                   {group_, static_cast<int>(members_.size()), blocked, call_.text(), rounds_, transfers_});
   wait.posted = true;
   wait.posted_as_blocked = blocked;
 }
@@ -98,7 +168,7 @@ void WaitMonitor::warn() const {
   bool debugged = false;
   for (int rank = 0; rank < board_.ranks(); ++rank) {
     const platform::ProcessState state = board_.state_of(rank);
-    if (state == platform::ProcessState::kStopped) return;  // the watchdog has the word
+    if (state == platform::ProcessState::kStopped) return;  // the watchdog reports that
     if (board_.exit_status(rank)) continue;
     debugged = debugged || state == platform::ProcessState::kHeldByDebugger;
     if (!is_waiting(board_, rank)) {
@@ -109,7 +179,8 @@ void WaitMonitor::warn() const {
   }
   notice(concat("Still waiting for ", late.empty() ? "the network" : name_ranks(late),
                 debugged ? ", held by a debugger," : "", " after ", board_.watchdog().count(),
-                " s. The job goes on for up to ", timeout_.count(), " s (the timeout option).", list_waits(board_)));
+                " s. The job goes on for up to ", context_.timeout.count(), " s (the timeout option).",
+                list_waits(board_)));
 }
 
 std::string WaitMonitor::explain(const NetworkError& error) {

@@ -1,39 +1,53 @@
 #pragma once
 
+#include <c10/util/FunctionRef.h>
+
 #include <chrono>
 #include <cstdint>
+#include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
 #include "cluster/job_board.h"
-#include "comm/group.h"
+#include "comm/call.h"
+#include "comm/comm_context.h"
 #include "comm/wait_policy.h"
+#include "comm/work_queue.h"
 
 namespace heddle {
 
-/// Looks after one rank's waits in one group: it ends those that are hopeless, and posts long ones on the board.
-/// A short wait costs it nothing.
+/// Watches one rank's rounds and transfers under one `Agreement`. It posts long waits on the board, ends those that
+/// can never finish, and turns every failure into a `CommunicationError`. A short wait costs it nothing.
+///
+/// A failure is final, because the ranks are then out of step.
 class WaitMonitor {
  public:
-  /// Spans one exchange. An agreement is one of a few bytes, which is slow only if some rank has not joined it.
-  class Operation {
-   public:
-    Operation(WaitMonitor& monitor, bool is_agreement);
-    ~Operation();
-    Operation(const Operation&) = delete;
-    Operation& operator=(const Operation&) = delete;
+  /// Connections and rounds carry a few bytes, so they are slow only if some rank has not joined them.
+  enum class Kind : std::uint8_t { kConnection, kRound, kTransfer };
 
-   private:
-    WaitMonitor& monitor_;
-  };
+  WaitMonitor(const CommContext& context, const std::string& name, std::vector<int> members,
+              std::shared_ptr<const WorkQueue> queue);
 
-  WaitMonitor(const Rendezvous& rendezvous, const std::string& name, std::vector<int> members);
+  /// For the backends that connect `members`, which are global ranks.
+  [[nodiscard]] WaitPolicy policy_for(const std::vector<int>& members);
 
-  /// A `WaitPolicy::check`. `in_background` says that the program's loop is not held up.
-  void check(const Call& call, bool in_background, std::optional<int> late, std::chrono::milliseconds waited);
-  /// The cause behind a broken connection.
-  std::string explain(const NetworkError& error);
+  /// Names what the next operations are for, in errors and on the board.
+  void set_call(const Call& call) { call_ = call; }
+  void run(Kind kind, c10::function_ref<void()> operation);
+
+  /// How many this rank has begun. Every rank makes the same transfers between two rounds, so these tag each of both.
+  [[nodiscard]] std::uint64_t rounds() const { return rounds_; }
+  [[nodiscard]] std::uint64_t transfers() const { return transfers_; }
+
+  [[nodiscard]] bool has_failed() const { return failure_.has_value(); }
+  /// For a cause that only this rank can see. The other ranks' waits end with it too.
+  void fail(const std::string& cause);
+  /// For a rank that has gone on to the next round without its transfers.
+  [[noreturn]] void throw_out_of_step(int rank);
+  /// Throws if one of `ranks` has left. A transfer on a device would wait for it unseen.
+  void require_present(std::span<const int> ranks);
 
  private:
   using Clock = std::chrono::steady_clock;
@@ -46,17 +60,28 @@ class WaitMonitor {
     bool warned = false;
   };
 
+  /// `late` is a global rank.
+  void check(std::optional<int> late, std::chrono::milliseconds waited);
+  void require_members_in_step();
+  /// The cause behind a broken connection.
+  std::string explain(const NetworkError& error);
   [[nodiscard]] std::optional<std::string> why_not_all_are_coming() const;
+  [[noreturn]] void throw_failure() const;
   [[noreturn]] void time_out(std::optional<int> late) const;
-  void post(const Call& call, LongWait& wait);
+  void post(LongWait& wait);
   void warn() const;
 
+  CommContext context_;
   JobBoard& board_;
-  std::chrono::seconds timeout_;
-  bool on_the_side_;
+  std::shared_ptr<const WorkQueue> queue_;
   std::uint64_t group_;
+  std::string failure_key_;
   std::vector<int> members_;
-  bool in_agreement_ = false;
+  Call call_ = {"launch"};
+  Kind kind_ = Kind::kConnection;
+  std::uint64_t rounds_ = 0;
+  std::uint64_t transfers_ = 0;
+  std::optional<std::string> failure_;
   std::optional<LongWait> wait_;
   Clock::time_point last_check_;
 };

@@ -6,7 +6,6 @@
 #include <utility>
 
 #include "device/selection.h"
-#include "device/timeline.h"
 
 namespace heddle {
 namespace {
@@ -61,7 +60,7 @@ std::uint64_t WorkQueue::post(std::function<void()> task) {
   lock.unlock();
   changed_.notify_all();
   if (in_step_) {
-    const TimedPhase timed(Phase::kCommunication);
+    const TimedPhase timed(timeline_.get(), Phase::kCommunication);
     lock.lock();
     changed_.wait(lock, [&] { return finished_ >= ticket; });
   }
@@ -69,7 +68,7 @@ std::uint64_t WorkQueue::post(std::function<void()> task) {
 }
 
 void WorkQueue::wait_quietly_for(std::uint64_t ticket) noexcept {
-  const TimedPhase timed(Phase::kCommunication);
+  const TimedPhase timed(timeline_.get(), Phase::kCommunication);
   std::unique_lock lock(mutex_);
   draining_ = true;
   changed_.wait(lock, [&] { return finished_ >= ticket; });
@@ -99,7 +98,7 @@ void WorkQueue::wait_for(std::uint64_t ticket) {
 
 void WorkQueue::drain() {
   if (is_own_thread()) return;
-  const TimedPhase timed(Phase::kCommunication);
+  const TimedPhase timed(timeline_.get(), Phase::kCommunication);
   std::unique_lock lock(mutex_);
   draining_ = true;
   changed_.wait(lock, [this] { return tasks_.empty(); });

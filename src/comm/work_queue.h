@@ -7,10 +7,12 @@
 #include <exception>
 #include <functional>
 #include <map>
+#include <memory>
 #include <mutex>
 #include <thread>
 
 #include "device/stream.h"
+#include "device/timeline.h"
 
 namespace heddle {
 
@@ -21,7 +23,8 @@ namespace heddle {
 class WorkQueue {
  public:
   /// With `in_step`, `post` returns only once its task has run, so that only kernels overlap.
-  explicit WorkQueue(c10::Device device = c10::kCPU, bool in_step = false) : device_(device), in_step_(in_step) {}
+  explicit WorkQueue(c10::Device device = c10::kCPU, bool in_step = false, std::shared_ptr<Timeline> timeline = {})
+      : device_(device), in_step_(in_step), timeline_(std::move(timeline)) {}
   ~WorkQueue();
   WorkQueue(const WorkQueue&) = delete;
   WorkQueue& operator=(const WorkQueue&) = delete;
@@ -53,6 +56,7 @@ class WorkQueue {
 
   c10::Device device_;
   bool in_step_;
+  std::shared_ptr<Timeline> timeline_;
   std::optional<c10::Stream> stream_;
   std::map<std::uint64_t, Event> kernels_;  // of finished tasks, by ticket
   std::mutex mutex_;

@@ -114,7 +114,8 @@ std::optional<DeepSpeedConfig::Component> read_component(JsonFile& file, const s
 JobConfig resolve_config(const Options& options, int data_ranks) {
   JobConfig config{.sharding = sharding_of(options.strategy),
                    .precision = options.precision,
-                   .non_finite_loss = options.non_finite_loss};
+                   .non_finite_loss = options.non_finite_loss,
+                   .syncs_batch_norm = options.sync_batch_norm};
   if (options.deepspeed_config.empty()) return config;
 
   JsonFile file(options.deepspeed_config);

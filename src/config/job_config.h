@@ -22,6 +22,7 @@ struct JobConfig {
   /// Applied at every step.
   std::optional<double> max_gradient_norm = {};
   NonFiniteLoss non_finite_loss = "stop";
+  bool syncs_batch_norm = false;
   DeepSpeedConfig deepspeed = {};
   /// For rank 0 to print.
   std::vector<std::string> notices = {};

@@ -40,6 +40,7 @@ Loader::Loader(BatchSource source, const torch::data::DataLoaderOptions& batchin
   validate();
   if (is_shared() && !is_stream()) {
     static constexpr std::array kOrders = {"shuffled", "sequential", "sampled"};
+    const ThreadGate::Collective turn(context_.world->gate());
     context_.world->agree(
         {concat("setup_dataloader of ", samples_per_epoch_, " ", kOrders.at(static_cast<std::size_t>(source_.order)),
                 " samples in batches of ", batching_.batch_size, batching_.drop_last ? ", dropping the last" : "",
@@ -143,6 +144,7 @@ std::vector<std::size_t> Loader::order_of(std::uint64_t seed, std::uint64_t epoc
     order = source_.draw_order();
   }
   if (is_shared()) {  // a sampler may have its own source of randomness
+    const ThreadGate::Collective turn(context_.world->gate());
     context_.world->agree({"the start of an epoch of the loader set up", site_});
     std::size_t count = order.size();
     take_from_rank_zero(*context_.world, std::span(&count, 1));
@@ -225,6 +227,7 @@ AnyBatch Pass::next() {
     const bool uneven =
         share_->schedule && share_->schedule->batches_of(0) != share_->schedule->batches_of(loader_->ranks() - 1);
     if (uneven && loader_->context_.waits_at_uneven_end) {
+      const ThreadGate::Collective turn(loader_->context_.world->gate());
       loader_->context_.world->agree({"the end of an epoch of the loader set up", loader_->site_});
     }
     return nullptr;
@@ -265,12 +268,12 @@ AnyBatch Pass::read_stream(const BatchSource::Fetch& fetch, std::size_t step) co
 }
 
 std::shared_ptr<Pass> begin_pass(const std::shared_ptr<Loader>& loader) {
-  const TimedPhase timed(Phase::kData);
+  const TimedPhase timed(loader->timeline(), Phase::kData);
   return std::make_shared<Pass>(loader);
 }
 
 AnyBatch next_batch(Pass& pass) {
-  const TimedPhase timed(Phase::kData);
+  const TimedPhase timed(pass.loader().timeline(), Phase::kData);
   return pass.next();
 }
 

@@ -60,6 +60,7 @@ class Loader {
     return !is_stream() || (source_.restart_stream && !source_.next_in_stream);
   }
 
+  [[nodiscard]] Timeline* timeline() const { return context_.world->context().timeline.get(); }
   [[nodiscard]] bool is_sharded() const { return options_.shard; }
   /// The indices that this rank has been handed since its last pass began, in that order. Empty for a stream.
   [[nodiscard]] std::optional<std::vector<std::int64_t>> samples_of_last_pass() const;
@@ -111,6 +112,7 @@ class Pass : public std::enable_shared_from_this<Pass> {
   Pass(const Pass&) = delete;
   Pass& operator=(const Pass&) = delete;
 
+  [[nodiscard]] const Loader& loader() const { return *loader_; }
   /// Null at the end.
   AnyBatch next();
 

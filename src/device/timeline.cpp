@@ -1,7 +1,5 @@
 #include "device/timeline.h"
 
-#include <atomic>
-#include <mutex>
 #include <utility>
 
 #include "device/stream.h"
@@ -9,83 +7,61 @@
 namespace heddle {
 namespace {
 
-// A job that only evaluates never takes its timeline.
+// A job that only evaluates never takes its recording.
 constexpr std::size_t kMostSpans = 100'000;
 
-std::atomic<bool> is_recording = false;
+}  // namespace
 
-/// One for the process, as an accelerator's backward pass goes on in another thread.
-struct Recorder {
-  [[nodiscard]] double now() const {
-    return std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start).count();
-  }
-
-  /// Returns the phase that ends.
-  Phase turn_to(Phase next) {
-    const double time = now();
-    recorded.totals[static_cast<std::size_t>(current)] += time - std::exchange(since, time);
-    return std::exchange(current, next);
-  }
-
-  std::mutex mutex;
-  c10::Device device = c10::kCPU;
-  std::chrono::steady_clock::time_point start;
-  Phase current = Phase::kOther;
-  double since = 0;
-  Timeline recorded;
-};
-
-Recorder& recorder() {
-  static auto* const kRecorder = new Recorder;  // other threads may use it at exit
-  return *kRecorder;
+double Timeline::now() const {
+  return std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start_).count();
 }
 
-void wait_for_device() noexcept {
+Phase Timeline::turn_to(Phase next) {
+  const double time = now();
+  recorded_.totals[static_cast<std::size_t>(current_)] += time - std::exchange(since_, time);
+  return std::exchange(current_, next);
+}
+
+void Timeline::wait_for_device() const noexcept {
   try {
-    Event(recorder().device).synchronize();
+    Event(device_).synchronize();
   } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): the device's next call throws it again
   }
 }
 
-}  // namespace
-
-void start_timeline(c10::Device device) {
-  const std::scoped_lock lock(recorder().mutex);
-  recorder().device = device;
-  recorder().start = std::chrono::steady_clock::now();
-  recorder().since = 0;
-  recorder().recorded = {};
-  is_recording = true;
+void Timeline::restart() {
+  const std::scoped_lock lock(mutex_);
+  start_ = std::chrono::steady_clock::now();
+  since_ = 0;
+  recorded_ = {};
 }
 
-void stop_timeline() { is_recording = false; }
-
-Timeline take_timeline() {
-  const std::scoped_lock lock(recorder().mutex);
-  recorder().turn_to(recorder().current);
-  recorder().recorded.now = recorder().since;
-  return std::exchange(recorder().recorded, {});
+Timeline::Recording Timeline::take() {
+  const std::scoped_lock lock(mutex_);
+  turn_to(current_);
+  recorded_.now = since_;
+  return std::exchange(recorded_, {});
 }
 
-TimedPhase::TimedPhase(Phase phase) : phase_(phase) {
-  if (!is_recording) return;
-  if (phase_ != Phase::kOverlapped) wait_for_device();
-  const std::scoped_lock lock(recorder().mutex);
-  if (phase_ != Phase::kOverlapped) outer_ = recorder().turn_to(phase_);
-  begin_ = recorder().now();
+TimedPhase::TimedPhase(Timeline* timeline, Phase phase) : timeline_(timeline), phase_(phase) {
+  if (timeline == nullptr) return;
+  if (phase != Phase::kOverlapped) timeline->wait_for_device();
+  const std::scoped_lock lock(timeline->mutex_);
+  if (phase != Phase::kOverlapped) outer_ = timeline->turn_to(phase);
+  begin_ = timeline->now();
 }
 
 TimedPhase::~TimedPhase() {
-  if (!begin_) return;
-  if (phase_ != Phase::kOverlapped) wait_for_device();
-  const std::scoped_lock lock(recorder().mutex);
-  Timeline& recorded = recorder().recorded;
-  const double end = recorder().now();
-  if (recorded.spans.size() < kMostSpans) recorded.spans.push_back({phase_, *begin_, end});
+  if (timeline_ == nullptr) return;
+  if (phase_ != Phase::kOverlapped) timeline_->wait_for_device();
+  const std::scoped_lock lock(timeline_->mutex_);
+  Timeline::Recording& recorded = timeline_->recorded_;
+  const double end = timeline_->now();
+  if (recorded.spans.size() < kMostSpans) recorded.spans.push_back({phase_, begin_, end});
   if (phase_ == Phase::kOverlapped) {
-    recorded.totals[static_cast<std::size_t>(phase_)] += end - *begin_;
+    recorded.totals[static_cast<std::size_t>(phase_)] += end - begin_;
   } else {
-    recorder().turn_to(outer_);
+    timeline_->turn_to(outer_);
   }
 }
 

@@ -14,7 +14,10 @@
 #include "logging/progress_bar.h"
 #include "parallel/full_parameters.h"
 #include "parallel/masked_mean.h"
+#include "step/backward.h"
+#include "step/clip.h"
 #include "step/runtime.h"
+#include "step/setup_model.h"
 
 namespace heddle {
 
@@ -75,17 +78,39 @@ std::shared_ptr<detail::Loader> Fabric::make_loader(detail::BatchSource source,
   return std::make_shared<detail::Loader>(std::move(source), batching, options, std::move(context), site);
 }
 
+void Fabric::setup_model(const std::function<std::shared_ptr<torch::nn::Module>()>& get_model, bool builds,
+                         const ModuleOptions& options, CallSite site) {
+  const auto turn = runtime_->take_turn();
+  set_up_model(*runtime_, get_model, builds, options, site);
+}
+
+void Fabric::backward(const torch::Tensor& loss, BackwardOptions options, CallSite site) {
+  const auto turn = runtime_->take_turn();
+  run_backward(*runtime_, loss, options, site);
+}
+
+torch::Tensor Fabric::clip_gradients(torch::optim::Optimizer& optimizer, const ClipOptions& options, CallSite site) {
+  const auto turn = runtime_->take_turn();
+  const TimedPhase timed(runtime_->timeline(), Phase::kOptimizer);
+  OptimizedSet parameters(runtime_->models, device());
+  parameters.refresh(optimizer);
+  return clip(parameters, options, site);
+}
+
 AutocastGuard Fabric::autocast() const { return {device().type(), runtime_->policy.autocast}; }
 
 torch::Tensor Fabric::masked_mean(const torch::Tensor& values, const torch::Tensor& mask, CallSite site) const {
+  const auto turn = runtime_->take_turn();
   return heddle::masked_mean(*runtime_->mesh.data, values, mask, site);
 }
 
 void Fabric::all_reduce_leaves(detail::Leaves& leaves, Reduce op, CallSite site) const {
+  const auto turn = runtime_->take_turn();
   heddle::all_reduce(*runtime_->mesh.world, leaves, op, site);
 }
 
 void Fabric::broadcast_leaves(detail::Leaves& leaves, int source, CallSite site) const {
+  const auto turn = runtime_->take_turn();
   heddle::broadcast(*runtime_->mesh.world, leaves, source, site);
 }
 
@@ -94,21 +119,27 @@ std::string Fabric::broadcast(const char* text, int source, CallSite site) const
 }
 
 torch::Tensor Fabric::all_gather(const torch::Tensor& tensor, CallSite site) const {
+  const auto turn = runtime_->take_turn();
   return heddle::all_gather(*runtime_->mesh.world, tensor, site);
 }
 
 torch::Tensor Fabric::gather_rows(const detail::Loader& loader, const std::vector<torch::Tensor>& rows,
                                   CallSite site) const {
+  const auto turn = runtime_->take_turn();
   Group alone;
   return heddle::gather_in_order(loader.is_sharded() ? *runtime_->mesh.data : alone, loader.samples_of_last_pass(),
                                  rows, device(), site);
 }
 
-void Fabric::barrier(CallSite site) const { runtime_->mesh.world->agree({"barrier", site}); }
+void Fabric::barrier(CallSite site) const {
+  const auto turn = runtime_->take_turn();
+  runtime_->mesh.world->agree({"barrier", site});
+}
 
 bool Fabric::should_stop(CallSite site) {
+  const auto turn = runtime_->take_turn();
   catch_stop_signals();
-  return runtime_->mesh.world->carried_flag_is_set({"should_stop", site});
+  return runtime_->stop_poll->should_stop({"should_stop", site});
 }
 
 void Fabric::rank_zero_first(const std::function<void()>& work, CallSite site) const {

@@ -1,4 +1,3 @@
-#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/ops/from_blob.h>
 #include <heddle/fabric.h>
 
@@ -9,6 +8,7 @@
 #include "cluster/launcher.h"
 #include "comm/torchrun_store.h"
 #include "comm/value_collectives.h"
+#include "compat/generators.h"
 #include "config/overrides.h"
 #include "cpu/allocator.h"
 #include "cpu/tunings.h"
@@ -51,7 +51,7 @@ int shard_size_of(const Options& options, const Sharding& sharding, int data_ran
 /// Tensor-parallel ranks compute one result together, so their dropout masks must be the same.
 void share_seed(Group& group, c10::Device device) {
   if (group.size() == 1) return;
-  detail::Leaves leaves{{at::detail::getDefaultCPUGenerator().current_seed()}, {}};
+  detail::Leaves leaves{{default_cpu_generator().current_seed()}, {}};
   broadcast(group, leaves, 0, {});
   seed_generators(device, std::get<std::uint64_t>(leaves.values[0]));
 }
@@ -66,11 +66,11 @@ Tunings common_to_all(Group& world, Tunings own) {
   return Tunings(bits);
 }
 
-Transport chosen_transport() {
+HostBackend chosen_host_backend() {
   static constexpr auto kSpellings = std::to_array<detail::Spelling>({{"auto", "shm"}, {"shm"}, {"gloo"}});
   const auto name =
       detail::parse_choice("HEDDLE_BACKEND", kSpellings, read_variable("HEDDLE_BACKEND").value_or("auto"));
-  return name == "gloo" ? Transport::kGloo : Transport::kSharedMemory;
+  return name == "gloo" ? HostBackend::kGloo : HostBackend::kSharedMemory;
 }
 
 std::string chosen_interface(const Options& options, const Cluster& cluster) {
@@ -112,10 +112,10 @@ Fabric launch(Options options) {
   const Tunings tunings = options.tune ? Tunings::suited_to_this_host() : Tunings();
   const std::optional<std::filesystem::path> trace = requested_trace();
   const Cluster cluster = detect_cluster(options);
-  Rendezvous rendezvous{.transport = chosen_transport(),
-                        .timeout = timeouts.timeout,
-                        .network_interface = chosen_interface(options, cluster),
-                        .gradient_dtype = dtype_of(options.gradient_compression)};
+  CommContext context{.host_backend = chosen_host_backend(),
+                      .timeout = timeouts.timeout,
+                      .network_interface = chosen_interface(options, cluster),
+                      .gradient_dtype = dtype_of(options.gradient_compression)};
   const std::vector<c10::Device> devices =
       select_devices(options.accelerator, options.devices, options.ranks_per_device);
   const int local_size = static_cast<int>(devices.size());
@@ -136,11 +136,11 @@ Fabric launch(Options options) {
     config.notices.emplace_back(
         "This job runs on one node of a larger Slurm allocation. To use all, start it with srun.");
   }
-  rendezvous.device = device;
+  context.device = device;
   // NCCL refuses two ranks on one GPU.
-  const bool wants_device_backend = options.ranks_per_device == 1 && rendezvous.transport != Transport::kGloo;
-  rendezvous.uses_device_backend = wants_device_backend && has_device_backend(device.type());
-  if (device.is_cuda() && wants_device_backend && !rendezvous.uses_device_backend && ranks > 1) {
+  const bool wants_device_backend = options.ranks_per_device == 1 && context.host_backend != HostBackend::kGloo;
+  context.uses_device_backend = wants_device_backend && has_device_backend(device.type());
+  if (device.is_cuda() && wants_device_backend && !context.uses_device_backend && ranks > 1) {
     config.notices.emplace_back(
         "Heddle was built without NCCL's headers, so tensors travel between GPUs through host memory.");
   }
@@ -149,16 +149,17 @@ Fabric launch(Options options) {
              ", tensor_parallel = ", shape.tensor_size, ", shard_size = ", shape.shard_size,
              ", non_finite_loss = ", options.non_finite_loss, ", gradient_compression = ", options.gradient_compression,
              options.sync_batch_norm ? ", sync_batch_norm" : "",
-             rendezvous.uses_device_backend ? ", on its own backend" : "", trace ? ", with HEDDLE_PROFILE" : "")};
-  rendezvous.board = member.board;
+             context.uses_device_backend ? ", on its own backend" : "", trace ? ", with HEDDLE_PROFILE" : "")};
+  context.board = member.board;
+  if (ranks > 1 || config.sharding.shards_parameters()) context.gate = std::make_shared<ThreadGate>();
+  if (trace) context.timeline = std::make_shared<Timeline>(device);
   prepare_device(device, options);
   if (tunings.has(Tuning::kAllocator)) {
     install_host_allocator();
     set_host_caching(config.sharding.shards_optimizer() ? HostCaching::kSmallBlocks : HostCaching::kAll,
                      placement.local_size);
   }
-  Mesh mesh = connect_mesh(rendezvous, concat("launch", member.launch_number), placement, shape, call);
-  mesh.world->carry(stop_was_asked());
+  Mesh mesh = connect_mesh(context, concat("launch", member.launch_number), placement, shape, call);
   if (placement.rank == 0) {
     std::ranges::for_each(overrides, notice);
     std::ranges::for_each(config.notices, notice);
@@ -168,9 +169,10 @@ Fabric launch(Options options) {
   if (tunings.has(Tuning::kThreads)) share_cpu_threads(placement.local_size);
   use_kernels_of(common_to_all(*mesh.world, tunings));
   auto runtime = std::make_shared<detail::Runtime>(std::move(config), placement, device, std::move(mesh));
+  runtime->stop_poll.emplace(runtime->mesh.world, stop_was_asked());
   runtime->journal.resume(runtime->mesh.world->all_gather(unique_digits()).front());
   runtime->tunes_heap = tunings.has(Tuning::kAllocator);
-  if (trace) runtime->profile = std::make_unique<Profile>(*trace, *runtime->mesh.world, device);
+  if (trace) runtime->profile = std::make_unique<Profile>(*trace, *runtime->mesh.world);
   return Fabric(std::move(runtime));
 }
 

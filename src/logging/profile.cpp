@@ -58,8 +58,8 @@ std::optional<std::filesystem::path> requested_trace() {
   throw UsageError(concat("[options] HEDDLE_PROFILE is \"", value, "\". It takes 0, 1 or the path of a .json file."));
 }
 
-Profile::Profile(std::filesystem::path trace, Group& world, c10::Device device)
-    : path_(std::move(trace)), device_(device) {
+Profile::Profile(std::filesystem::path trace, Group& world)
+    : path_(std::move(trace)), device_(world.context().device), timeline_(world.context().timeline) {
   const auto failure = share_outcome(world, {"launch, starting the trace"}, [&] {
     if (world.rank() != 0) return;
     sums_.resize(world.size());
@@ -76,16 +76,15 @@ Profile::Profile(std::filesystem::path trace, Group& world, c10::Device device)
     end_trace();
   });
   if (failure) std::rethrow_exception(failure);
-  start_timeline(device_);  // all ranks have just met, which sets their clocks alike
+  timeline_->restart();  // all ranks have just met, which sets their clocks alike
 }
 
 Profile::~Profile() {
-  stop_timeline();
   if (!sums_.empty()) notice(table());
 }
 
 void Profile::end_step(Group& world, CallSite site) {
-  const Timeline timeline = take_timeline();
+  const Timeline::Recording timeline = timeline_->take();
   const Memory memory = keeps_memory_figures(device_) ? memory_of(device_) : Memory();
   const Figures figures{timeline.totals, timeline.now, static_cast<double>(memory.allocated) / kMib,
                         static_cast<double>(memory.peak) / kMib};
@@ -99,7 +98,7 @@ void Profile::end_step(Group& world, CallSite site) {
   for (int rank = 0; rank < std::ssize(sums_); ++rank) take_in(rank, messages[rank]);
   if (!sums_.empty() && steps_ <= kTracedSteps) end_trace();
   world.agree({"backward, with HEDDLE_PROFILE", site});  // or the others' next step would seem to wait for rank 0's
-  take_timeline();                                       // none of this counts
+  timeline_->take();                                     // none of this counts
 }
 
 void Profile::take_in(int rank, const std::string& message) {

@@ -17,8 +17,8 @@ std::optional<std::filesystem::path> requested_trace();
 /// Brings every rank's timeline to rank 0, which writes them as one trace, and at the end prints the mean step.
 class Profile {
  public:
-  /// Collective.
-  Profile(std::filesystem::path trace, Group& world, c10::Device device);
+  /// Collective. `world` must have a timeline.
+  Profile(std::filesystem::path trace, Group& world);
   ~Profile();
   Profile(const Profile&) = delete;
   Profile& operator=(const Profile&) = delete;
@@ -41,6 +41,7 @@ class Profile {
 
   std::filesystem::path path_;
   c10::Device device_;
+  std::shared_ptr<Timeline> timeline_;
   std::ofstream trace_;
   std::vector<Figures> sums_;  // by rank; empty except on rank 0
   std::int64_t steps_ = 0;

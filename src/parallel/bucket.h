@@ -1,7 +1,9 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -15,6 +17,9 @@ namespace heddle {
 /// runs, which may be on another thread, it calls nothing else. It may `take` and `reduce` again.
 class GradientStore {
  public:
+  /// Makes the transfers of `reduce` with zeros for this rank's gradients, and returns what it receives.
+  using ReduceZeros = std::function<at::Tensor()>;
+
   virtual ~GradientStore() = default;
 
   virtual void begin() = 0;
@@ -23,6 +28,10 @@ class GradientStore {
   /// Whether this rank has something for `parameter` that the others have not seen.
   [[nodiscard]] virtual bool has_gradient(const Parameter& parameter) const = 0;
   virtual void reduce() = 0;
+  /// For a bucket that must leave before it is full. The function does not need the store, and may outlive it.
+  [[nodiscard]] virtual ReduceZeros reduction_of_zeros() const = 0;
+  /// Keeps that function's result, while another thread may `take`. A `reduce` follows.
+  virtual void add_average(const at::Tensor& average) = 0;
   /// Called once the caller's stream has waited for `reduce`, whose input may then be freed.
   virtual void release_input() {}
   /// Defines `.grad()` for the parameters that had a gradient here, or are flagged in `has_gradient_anywhere` if it is
@@ -31,6 +40,8 @@ class GradientStore {
 
   /// This rank's shard of a defined `.grad()`.
   [[nodiscard]] virtual at::Tensor own_part(const Parameter& parameter) const = 0;
+  /// Whether a defined `.grad()` has been zeroed, if the store knows. Otherwise only its values can tell.
+  [[nodiscard]] virtual std::optional<bool> was_zeroed(const Parameter& /*parameter*/) const { return std::nullopt; }
 };
 
 /// This rank's shard of a bucket's weights, for the optimizer to update.
@@ -41,11 +52,11 @@ class WeightStore {
   /// What the optimizer works on, between `begin_step` and `end_step`.
   [[nodiscard]] virtual const at::Tensor& master() const = 0;
   virtual void begin_step() = 0;
-  /// Collective.
-  virtual void end_step() = 0;
+  /// Collective. It must follow a step that threw too, with `updated` off, because the other ranks are waiting in it.
+  virtual void end_step(bool updated) = 0;
 
-  /// The shard, if that is all that this rank has of the weights.
-  [[nodiscard]] virtual at::Tensor only_shard() const { return {}; }
+  /// The shard, if that is all that this rank has of the weights. The caller may change it: no gathered copy is left.
+  [[nodiscard]] virtual at::Tensor only_shard() { return {}; }
 
   /// Makes the full parameters readable and writable until `close`. Collective.
   virtual void open() {}

@@ -7,6 +7,8 @@
 #include <optional>
 #include <unordered_set>
 
+#include "base/exception_text.h"
+#include "base/hash.h"
 #include "base/text.h"
 #include "comm/value_collectives.h"
 #include "parallel/sharding/sharded_gradients.h"
@@ -97,13 +99,22 @@ void DataParallel::on_gradient(Parameter& parameter) {
   if (reduction_ != nullptr) reduction_->on_gradient(parameter);
 }
 
-std::optional<int> DataParallel::backward(const at::Tensor& loss, std::optional<int> non_finite_on, bool sync,
-                                          const Call& call, const std::function<void()>& run_autograd) {
+Reduction::Pace DataParallel::pace_for(std::span<const std::shared_ptr<Bucket>> buckets) const {
+  std::size_t bytes = 0;
+  for (const auto& bucket : buckets) bytes += bucket->bytes();
+  const auto overflows_a_bucket = [&](const Model& model) { return bytes > model.bucket_bytes; };
+  if (std::ranges::none_of(models_, overflows_a_bucket)) return Reduction::Pace::kAtTheEnd;
+  return sharding_.shards_gradients() ? Reduction::Pace::kOneAtATime : Reduction::Pace::kOverlapped;
+}
+
+BackwardFacts DataParallel::backward(const at::Tensor& loss, BackwardFacts own, bool sync, const Call& call,
+                                     const std::function<void()>& run_autograd) {
   // One rank of several may have nothing to learn from in a step.
-  const bool has_graph = loss.requires_grad();
-  if (!has_graph && mesh_.data->size() == 1) throw_no_graph();
+  own.has_graph = loss.requires_grad();
+  const bool syncs_ranks = sync && mesh_.data->size() > 1;
+  if (!own.has_graph && mesh_.data->size() == 1) throw_no_graph();
   if (in_backward_.exchange(true)) throw UsageError("[backward] Another fabric.backward is still running.");
-  if (residency_) residency_->enter_pass();
+  if (residency_) residency_->enter_pass(/*with_gradients=*/true);
   const auto leave = c10::make_scope_exit([this] {
     if (residency_) residency_->leave_pass();
     reduction_ = nullptr;
@@ -111,31 +122,44 @@ std::optional<int> DataParallel::backward(const at::Tensor& loss, std::optional<
   });
 
   const auto buckets = live_buckets();
-  std::optional<Reduction> reduction;
-  if (sharding_.shards_gradients() || (sync && mesh_.data->size() > 1)) {
-    std::size_t bytes = 0;
-    for (const auto& bucket : buckets) bytes += bucket->bytes();
-    const auto overflows_a_bucket = [&](const Model& model) { return bytes > model.bucket_bytes; };
-    auto pace = sharding_.shards_gradients() ? Reduction::Pace::kOneAtATime : Reduction::Pace::kOverlapped;
-    if (std::ranges::none_of(models_, overflows_a_bucket)) pace = Reduction::Pace::kAtTheEnd;
-    reduction_ = &reduction.emplace(*mesh_.data, buckets, call, pace);
-    reduction->start(loss);
+  // A lone rank's gradients are right without the hook.
+  for (std::size_t i = 0; i < buckets.size() && mesh_.data->size() > 1; ++i) {
+    for (const Parameter& parameter : buckets[i]->parameters()) {
+      if (parameter.tensor.requires_grad()) require_listening(parameter);
+    }
   }
-  if (has_graph) run_autograd();
-  if (reduction) {
-    const LossFacts anywhere = reduction->finish({has_graph, non_finite_on});
-    if (!anywhere.has_graph) throw_no_graph();
-    non_finite_on = anywhere.non_finite_on;
+  std::vector<at::Tensor> buffers;
+  BackwardFacts all = own;
+  if (sharding_.shards_gradients() || syncs_ranks) {
+    Reduction reduction(mesh_, buckets, call, pace_for(buckets));
+    reduction_ = &reduction;
+    try {
+      reduction.start(loss);
+      if (own.has_graph) run_autograd();
+      if (syncs_ranks) buffers = synced_buffers();
+      if (!buffers.empty())
+        own.next_transfers = mix(own.next_transfers.value_or(0), fingerprint(total_size_of(buffers)));
+      all = reduction.finish(own);
+    } catch (...) {
+      reduction.abandon(text_of(std::current_exception()));
+      throw;
+    }
+    if (!all.has_graph) throw_no_graph();
+  } else if (own.has_graph) {
+    run_autograd();
   }
-  if (!sync) return non_finite_on;
+  if (!sync) return all;
   for (const auto& bucket : buckets) {
     for (Parameter& parameter : bucket->parameters()) parameter.unsynced = false;
   }
-  if (mesh_.data->size() > 1) sync_buffers(call.site);
-  return non_finite_on;
+  if (!buffers.empty()) {
+    if (!all.next_transfers) mesh_.data->agree({"backward with buffers: " + total_size_of(buffers), call.site});
+    copy_from_rank_zero(*mesh_.data, buffers);
+  }
+  return all;
 }
 
-void DataParallel::sync_buffers(CallSite site) {
+std::vector<at::Tensor> DataParallel::synced_buffers() const {
   std::vector<at::Tensor> buffers;
   for (const Model& model : models_) {
     const auto module = model.module.lock();
@@ -145,9 +169,7 @@ void DataParallel::sync_buffers(CallSite site) {
       std::ranges::copy(part.buffers(/*recurse=*/false), std::back_inserter(buffers));
     });
   }
-  if (buffers.empty()) return;
-  mesh_.data->agree({"backward with buffers: " + total_size_of(buffers), site});
-  copy_from_rank_zero(*mesh_.data, buffers);
+  return buffers;
 }
 
 }  // namespace heddle

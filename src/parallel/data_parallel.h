@@ -51,9 +51,9 @@ class DataParallel final : GradientListener {
   [[nodiscard]] std::vector<std::shared_ptr<Bucket>> buckets_of(const torch::nn::Module& model) const;
 
   /// Calls `run_autograd`, which must run the backward pass of `loss`. Collective, if `sync` or gradients are sharded.
-  /// If it is collective, it returns the lowest `non_finite_on` of any data rank, and otherwise this one's.
-  std::optional<int> backward(const at::Tensor& loss, std::optional<int> non_finite_on, bool sync, const Call& call,
-                              const std::function<void()>& run_autograd);
+  /// If it is collective, it returns the facts of all data ranks, and otherwise `own`. It fills in `has_graph` itself.
+  BackwardFacts backward(const at::Tensor& loss, BackwardFacts own, bool sync, const Call& call,
+                         const std::function<void()>& run_autograd);
 
  private:
   struct Model {
@@ -66,7 +66,8 @@ class DataParallel final : GradientListener {
   void on_gradient(Parameter& parameter) override;
   std::shared_ptr<Bucket> make_bucket(std::vector<Parameter> parameters, const Addition& addition);
   std::vector<std::shared_ptr<Bucket>> live_buckets();
-  void sync_buffers(CallSite site);
+  [[nodiscard]] std::vector<at::Tensor> synced_buffers() const;
+  [[nodiscard]] Reduction::Pace pace_for(std::span<const std::shared_ptr<Bucket>> buckets) const;
 
   Mesh mesh_;
   Sharding sharding_;

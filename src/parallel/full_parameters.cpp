@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <iterator>
+#include <optional>
 
 #include "base/describe.h"
 #include "base/text.h"
@@ -25,6 +26,7 @@ void with_full_parameters(DataParallel& models, const torch::nn::Module& model, 
   const Call call{"with_full_parameters", site};
   const Mesh& mesh = models.mesh();
   const auto buckets = models.buckets_of(model);
+  std::optional<ThreadGate::Collective> turn(std::in_place, mesh.world->gate());
   mesh.world->agree(call);
 
   std::vector<WeightStore*> opened;
@@ -43,6 +45,7 @@ void with_full_parameters(DataParallel& models, const torch::nn::Module& model, 
   std::vector<std::string> before(tensors.size());
   std::ranges::transform(tensors, before.begin(), form_of);
   const auto failure = share_outcome(*mesh.world, {"the end of with_full_parameters", site}, [&] {
+    turn.reset();  // `work` may evaluate on several threads
     work();
     for (std::size_t i = 0; i < tensors.size(); ++i) {
       if (form_of(tensors[i]) == before[i]) continue;
@@ -50,6 +53,7 @@ void with_full_parameters(DataParallel& models, const torch::nn::Module& model, 
                               form_of(tensors[i]), ". Only its values may change."));
     }
   });
+  turn.emplace(mesh.world->gate());
   if (failure && models.sharding().shards_parameters()) std::rethrow_exception(failure);  // the shards are untouched
 
   // Also after an exception, which may have left some ranks' values changed.

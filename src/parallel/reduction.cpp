@@ -1,47 +1,45 @@
 #include "parallel/reduction.h"
 
+#include <ATen/ops/from_blob.h>
 #include <ATen/ops/zeros.h>
 
 #include <algorithm>
 #include <limits>
-#include <numeric>
 
+#include "base/hash.h"
 #include "compat/autograd_graph.h"
 
 namespace heddle {
 namespace {
 
-constexpr int kNobody = std::numeric_limits<std::int32_t>::max();
+constexpr std::int64_t kNobody = std::numeric_limits<std::int64_t>::max();
 
-std::span<std::int32_t> elements_of(const at::Tensor& flags) {
-  return {flags.data_ptr<std::int32_t>(), static_cast<std::size_t>(flags.numel())};
+enum Fact : std::uint8_t { kFlags, kHasGraph, kNonFiniteOn, kNextTransfers };
+
+std::uint64_t fingerprint_of(std::span<const std::int32_t> numbers) {
+  return fingerprint({reinterpret_cast<const char*>(numbers.data()), numbers.size_bytes()});
+}
+
+std::span<std::int32_t> elements_of(const at::Tensor& numbers) {
+  return {numbers.data_ptr<std::int32_t>(), static_cast<std::size_t>(numbers.numel())};
 }
 
 }  // namespace
 
-Reduction::Reduction(Group& group, std::span<const std::shared_ptr<Bucket>> buckets, const Call& call, Pace pace)
-    : group_(group), pace_(pace) {
+Reduction::Reduction(const Mesh& mesh, std::span<const std::shared_ptr<Bucket>> buckets, const Call& call, Pace pace)
+    : data_(*mesh.data), scheduler_(*mesh.scheduler), pace_(pace) {
   std::size_t bytes = 0;
+  std::size_t parameters = 0;
   slots_.reserve(buckets.size());
   for (const auto& bucket : buckets) {
     bucket->slot = slots_.size();
     bucket->gradients->begin();
     slots_.push_back({bucket});
-    parameter_count_ += bucket->parameters().size();
+    parameters += bucket->parameters().size();
     bytes += bucket->bytes();
   }
-  call_ = {
-      call.what + " over " + std::to_string(parameter_count_) + " parameters of " + std::to_string(bytes) + " bytes",
-      call.site};
-}
-
-Reduction::~Reduction() {
-  if (finished_) return;
-  try {
-    group_.queue().drain();
-  } catch (...) {  // NOLINT(bugprone-empty-catch): the exception that ended the pass is the one to report
-  }
-  for (Slot& slot : slots_) slot.bucket->gradients->finish({});
+  call_ = {call.what + " over " + std::to_string(parameters) + " parameters of " + std::to_string(bytes) + " bytes",
+           call.site};
 }
 
 void Reduction::start(const at::Tensor& loss) {
@@ -64,17 +62,23 @@ void Reduction::start(const at::Tensor& loss) {
     slot.bucket->take_all_gradients();
     slot.sealed = slot.sendable = true;
   }
-  group_.queue().post([this, turns] { agree_on_order(turns); });
+  scheduler_.queue().post([this, turns] { agree_on_order(turns); });
 }
 
 void Reduction::agree_on_order(const at::Tensor& turns) {
-  group_.agree(call_);
-  group_.all_reduce(turns, Reduce::kMax);
   const auto turn = elements_of(turns);
-  for (std::size_t slot = 0; slot < slots_.size(); ++slot) {
-    if (turn[slot] > 0) order_.push_back(slot);
+  if (!scheduler_.agree_on_backward(call_, fingerprint_of(turn))) data_.all_reduce(turns, Reduce::kMax);
+  for (Slot& slot : slots_) {
+    if (turn[slot.bucket->slot] > 0) order_.push_back(&slot);
   }
-  std::ranges::stable_sort(order_, {}, [&](std::size_t slot) { return turn[slot]; });
+  std::ranges::stable_sort(order_, {}, [&](const Slot* slot) { return turn[slot->bucket->slot]; });
+  scheduler_.open_buckets(order_.size(), [this](std::size_t position, bool ready) {
+    Slot& slot = *order_[position];
+    GradientStore& store = *slot.bucket->gradients;
+    if (!ready) return store.add_average(store.reduction_of_zeros()());
+    store.reduce();
+    slot.sent = true;
+  });
   send_in_order();
 }
 
@@ -92,59 +96,78 @@ void Reduction::seal(Slot& slot) {
   slot.bucket->take_all_gradients();
   slot.sealed = true;
   if (pace_ == Pace::kOneAtATime && last_ticket_ > 0) {
-    group_.queue().wait_for(last_ticket_);  // which leaves the queue idle
-    for (; released_ < next_in_order_; ++released_) slots_[order_[released_]].bucket->gradients->release_input();
+    scheduler_.queue().wait_for(last_ticket_);
+    for (; released_ < sent_by_last_ticket_; ++released_) order_[released_]->bucket->gradients->release_input();
   }
-  last_ticket_ = group_.queue().post([this, &slot] {
+  last_ticket_ = scheduler_.queue().post([this, &slot] {
     slot.sendable = true;
     send_in_order();
+    sent_by_last_ticket_ = scheduler_.buckets_sent();
   });
 }
 
 void Reduction::send_in_order() {
-  while (next_in_order_ < order_.size() && slots_[order_[next_in_order_]].sendable) {
-    // Again for each bucket, as a rank whose backward pass threw has gone on to something else.
-    group_.agree({call_.what + ", bucket " + std::to_string(order_[next_in_order_]), call_.site});
-    send(slots_[order_[next_in_order_++]]);
+  while (sendable_ < order_.size() && order_[sendable_]->sendable) ++sendable_;
+  scheduler_.send_buckets(sendable_);
+}
+
+std::vector<std::int32_t> Reduction::own_flags() const {
+  std::vector<std::int32_t> flags;
+  for (const Slot& slot : slots_) {
+    flags.push_back(slot.grew_after_sealing ? 1 : 0);
+    for (const Parameter& parameter : slot.bucket->parameters())
+      flags.push_back(slot.bucket->gradients->has_gradient(parameter) ? 1 : 0);
   }
+  return flags;
 }
 
-void Reduction::send(Slot& slot) {
-  slot.bucket->gradients->reduce();
-  slot.sent = true;
-}
-
-LossFacts Reduction::finish(LossFacts own) {
-  group_.queue().drain();
+BackwardFacts Reduction::finish(const BackwardFacts& own) {
+  scheduler_.queue().drain();
   for (Slot& slot : slots_) {
     if (!slot.sendable || slot.grew_after_sealing) slot.bucket->take_all_gradients();
     slot.sendable = true;
   }
-  send_in_order();
+  if (pace_ != Pace::kAtTheEnd) send_in_order();
 
-  // One flag per parameter that got a gradient, one per bucket that grew after sealing, and two for the loss.
-  const at::Tensor flags = at::zeros({static_cast<std::int64_t>(parameter_count_ + slots_.size() + 2)}, at::kInt);
-  auto flag = elements_of(flags).begin();
-  for (const Slot& slot : slots_) {
-    *flag++ = slot.grew_after_sealing ? 1 : 0;
-    for (const Parameter& parameter : slot.bucket->parameters())
-      *flag++ = slot.bucket->gradients->has_gradient(parameter) ? 1 : 0;
+  std::vector<std::int32_t> flags = own_flags();
+  Facts facts{};
+  facts[kFlags] = static_cast<std::int64_t>(fingerprint_of(flags));
+  facts[kHasGraph] = own.has_graph ? 1 : 0;
+  facts[kNonFiniteOn] = own.non_finite_on ? *own.non_finite_on : kNobody;
+  facts[kNextTransfers] = static_cast<std::int64_t>(own.next_transfers.value_or(0));
+  BackwardFacts all = own;
+  bool same_flags = true;
+  for (const Facts& theirs : scheduler_.end_backward(end_call(), facts, facts[kFlags])) {
+    same_flags = same_flags && theirs[kFlags] == facts[kFlags];
+    all.has_graph = all.has_graph || theirs[kHasGraph] != 0;
+    if (theirs[kNonFiniteOn] < (all.non_finite_on ? *all.non_finite_on : kNobody))
+      all.non_finite_on = static_cast<int>(theirs[kNonFiniteOn]);
+    if (theirs[kNextTransfers] != facts[kNextTransfers]) all.next_transfers.reset();
   }
-  flag[0] = own.has_graph ? 1 : 0;
-  flag[1] = -own.non_finite_on.value_or(kNobody);  // so that the maximum picks the lowest rank
-  group_.agree({"the end of " + call_.what, call_.site});
-  group_.all_reduce(flags, Reduce::kMax);
+  if (!same_flags) data_.all_reduce(at::from_blob(flags.data(), {std::ssize(flags)}, at::kInt), Reduce::kMax);
 
-  flag = elements_of(flags).begin();
-  for (Slot& slot : slots_) {
+  auto flag = flags.cbegin();
+  for (const Slot& slot : slots_) {
     const bool grew = *flag++ != 0;
     const std::span<const std::int32_t> used(flag, slot.bucket->parameters().size());
     flag += std::ssize(used);
-    if ((grew || !slot.sent) && std::ranges::max(used) != 0) send(slot);
+    if ((grew || !slot.sent) && std::ranges::max(used) != 0) slot.bucket->gradients->reduce();
     slot.bucket->gradients->finish(used);
   }
-  finished_ = true;
-  return {flag[0] != 0, flag[1] == -kNobody ? std::nullopt : std::optional(-flag[1])};
+  return all;
+}
+
+void Reduction::abandon(const std::string& cause) {
+  try {
+    scheduler_.queue().drain();
+  } catch (...) {  // NOLINT(bugprone-empty-catch): the exception that ended the pass is the one to report
+  }
+  std::vector<GradientStore::ReduceZeros> reductions;
+  reductions.reserve(order_.size());
+  for (const Slot* slot : order_) reductions.push_back(slot->bucket->gradients->reduction_of_zeros());
+  scheduler_.abandon_backward(end_call(), cause,
+                              [reductions](std::size_t position, bool /*ready*/) { reductions[position](); });
+  for (const Slot& slot : slots_) slot.bucket->gradients->finish({});
 }
 
 }  // namespace heddle

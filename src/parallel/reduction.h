@@ -1,30 +1,31 @@
 #pragma once
 
-#include <heddle/call_site.h>
-
 #include <cstdint>
-#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
+#include <string>
 #include <vector>
 
-#include "comm/group.h"
+#include "comm/mesh.h"
 #include "parallel/bucket.h"
 
 namespace heddle {
 
-/// What the ranks tell each other of their losses, in a message that they send anyway.
-struct LossFacts {
+/// What the ranks tell each other in the round that ends a backward pass.
+struct BackwardFacts {
   bool has_graph = false;
   /// A global rank whose loss was not finite.
   std::optional<int> non_finite_on = {};
+  /// A fingerprint of the transfers that this rank will make next. In the result it is empty unless all ranks gave the
+  /// same, in which case those transfers need no round of their own.
+  std::optional<std::uint64_t> next_transfers = {};
 };
 
 /// One backward pass whose gradients are averaged across ranks.
 ///
 /// Each rank reads from its graph which buckets it will fill, and in what order. The ranks merge these into one order,
-/// and the group's thread sends each bucket as soon as it and those before it are full. When autograd has finished,
+/// and the scheduler's thread sends each bucket as soon as it and those before it are full. When autograd has finished,
 /// they compare which parameters really got a gradient, and send whatever that leaves.
 class Reduction {
  public:
@@ -34,15 +35,17 @@ class Reduction {
     kOneAtATime,  ///< Overlapped, but backward waits for one bucket before it hands over the next, to bound memory.
   };
 
-  Reduction(Group& group, std::span<const std::shared_ptr<Bucket>> buckets, const Call& call, Pace pace);
-  ~Reduction();
+  Reduction(const Mesh& mesh, std::span<const std::shared_ptr<Bucket>> buckets, const Call& call, Pace pace);
   Reduction(const Reduction&) = delete;
   Reduction& operator=(const Reduction&) = delete;
+  ~Reduction() = default;
 
   void start(const at::Tensor& loss);
   void on_gradient(Parameter& parameter);
-  /// Takes the facts of this rank's loss, and returns those of all.
-  LossFacts finish(LossFacts own);
+  /// Takes this rank's facts, and returns those of all.
+  BackwardFacts finish(const BackwardFacts& own);
+  /// Must follow any exception, from this object or from autograd.
+  void abandon(const std::string& cause);
 
  private:
   struct Slot {
@@ -50,7 +53,7 @@ class Reduction {
     int awaited = 0;
     bool sealed = false;
     bool grew_after_sealing = false;
-    // The group's thread owns these two until it is drained.
+    // The scheduler's thread owns these two until it is drained.
     bool sendable = false;
     bool sent = false;
   };
@@ -58,18 +61,20 @@ class Reduction {
   void agree_on_order(const at::Tensor& turns);
   void seal(Slot& slot);
   void send_in_order();
-  static void send(Slot& slot);
+  /// One flag for each bucket that grew after sealing, followed by one for each of its parameters that has a gradient.
+  [[nodiscard]] std::vector<std::int32_t> own_flags() const;
+  [[nodiscard]] Call end_call() const { return {"the end of " + call_.what, call_.site}; }
 
-  Group& group_;
+  Group& data_;
+  TransferScheduler& scheduler_;
   Call call_;
   Pace pace_;
-  std::uint64_t last_ticket_ = 0;
   std::vector<Slot> slots_;
-  std::size_t parameter_count_ = 0;
-  std::vector<std::size_t> order_;
-  std::size_t next_in_order_ = 0;
+  std::vector<Slot*> order_;
+  std::size_t sendable_ = 0;  // how many of `order_`
+  std::uint64_t last_ticket_ = 0;
+  std::size_t sent_by_last_ticket_ = 0;
   std::size_t released_ = 0;
-  bool finished_ = false;
 };
 
 }  // namespace heddle

@@ -44,8 +44,21 @@ class WholeGradients final : public GradientStore {
       if (!held_[index] && !reduced_) window_at(index).zero_();
     }
     reduced_ = true;
+    // The ranks that sent their gradients earlier hold that average too, so it survives another averaging.
+    keep_for_current_stream(earlier_average_);
+    if (earlier_average_.defined()) flat_.add_(std::exchange(earlier_average_, {}));
     group_->average_gradients(flat_);
   }
+
+  [[nodiscard]] ReduceZeros reduction_of_zeros() const override {
+    return [group = group_, elements = bucket_.elements(), options = bucket_.options()] {
+      at::Tensor zeros = at::zeros({elements}, options);
+      group->average_gradients(zeros);
+      return zeros;
+    };
+  }
+
+  void add_average(const at::Tensor& average) override { earlier_average_ = average; }
 
   void finish(std::span<const std::int32_t> has_gradient_anywhere) override {
     for (std::size_t index = 0; index < held_.size(); ++index) {
@@ -54,6 +67,7 @@ class WholeGradients final : public GradientStore {
       held_[index] = false;
     }
     keep_for_current_stream(flat_);  // `reduce` may have made it
+    earlier_average_.reset();
     reduced_ = false;
   }
 
@@ -83,6 +97,7 @@ class WholeGradients final : public GradientStore {
   std::shared_ptr<Group> group_;
   at::Tensor flat_;  // made on first use, so frozen parameters cost nothing
   std::vector<at::Tensor> windows_;
+  at::Tensor earlier_average_;
   std::vector<bool> held_;
   bool reduced_ = false;
 };

@@ -1,6 +1,7 @@
 #include "precision/loss_scaler.h"
 
 #include <ATen/ATen.h>
+#include <c10/core/InferenceMode.h>
 #include <c10/util/ScopeExit.h>
 #include <heddle/error.h>
 
@@ -35,34 +36,38 @@ class Unscale final : public torch::autograd::FunctionPreHook {
 }  // namespace
 
 LossScaler::LossScaler(LossScaling rules, c10::Device device) : rules_(rules), device_(device) {
+  const c10::InferenceMode writable_anywhere(false);
+  const auto scalar = [&](c10::ScalarType dtype) { return at::empty({}, at::device(device).dtype(dtype)); };
+  scale_ = scalar(at::kFloat);
+  tolerated_ = scalar(at::kInt);
+  clean_steps_ = scalar(at::kInt);
+  overflows_in_a_row_ = scalar(at::kInt);
+  overflowed_ = scalar(at::kBool);
   restore({rules.initial, rules.hysteresis - 1});
 }
 
 LossScaler::Progress LossScaler::progress() const {
   Progress progress{scale_.item<double>(), tolerated_.item<int>(), clean_steps_.item<int>(),
                     overflows_in_a_row_.item<int>()};
-  if (overflowed_.defined() && (stepped_ || overflowed_.item<bool>())) progress.overflowed = overflowed_.item<bool>();
+  if (has_noted_ && (stepped_ || overflowed_.item<bool>())) progress.overflowed = overflowed_.item<bool>();
   return progress;
 }
 
 void LossScaler::restore(const Progress& progress) {
-  const auto on_device = [&](const at::Scalar& value, c10::ScalarType dtype) {
-    return at::scalar_tensor(value, at::device(device_).dtype(dtype));
-  };
-  scale_ = on_device(progress.scale, at::kFloat);
-  tolerated_ = on_device(std::min(progress.tolerated, rules_.hysteresis - 1), at::kInt);
-  clean_steps_ = on_device(progress.clean_steps, at::kInt);
-  overflows_in_a_row_ = on_device(progress.overflows_in_a_row, at::kInt);
-  stepped_ = progress.overflowed.has_value();
-  overflowed_ = stepped_ ? on_device(*progress.overflowed, at::kBool) : at::Tensor();
-  hopeless_.reset();
+  scale_.fill_(progress.scale);
+  tolerated_.fill_(std::min(progress.tolerated, rules_.hysteresis - 1));
+  clean_steps_.fill_(progress.clean_steps);
+  overflows_in_a_row_.fill_(progress.overflows_in_a_row);
+  overflowed_.fill_(progress.overflowed.value_or(false));
+  has_noted_ = stepped_ = progress.overflowed.has_value();
+  scale_exhausted_.reset();
 }
 
 void LossScaler::backward(const at::Tensor& loss, bool retain_graph, std::span<const at::Tensor> parameters) const {
   std::map<NodePointer, const Unscale*> hooks;
   for (GraphLeaf& leaf : leaves_of(loss)) hooks[std::move(leaf.accumulator)];
   for (const at::Tensor& parameter : parameters) {
-    if (parameter.requires_grad()) hooks[torch::autograd::impl::grad_accumulator(parameter)];
+    if (parameter.requires_grad()) hooks[accumulator_of(parameter)];
   }
   const auto remove_hooks = c10::make_scope_exit([&] {
     for (const auto& entry : hooks) {
@@ -81,18 +86,19 @@ void LossScaler::backward(const at::Tensor& loss, bool retain_graph, std::span<c
 void LossScaler::note_step(const at::Tensor& overflowed) {
   note_discarded(overflowed);
   stepped_ = true;
-  if (!hopeless_) {
-    hopeless_.emplace(overflowed_ & (rules_.dynamic ? (scale_ <= rules_.minimum) & (tolerated_ <= 0)
-                                                    : overflows_in_a_row_ >= kMostOverflowsAtAFixedScale));
+  if (!scale_exhausted_) {
+    scale_exhausted_.emplace(overflowed_ & (rules_.dynamic ? (scale_ <= rules_.minimum) & (tolerated_ <= 0)
+                                                           : overflows_in_a_row_ >= kMostOverflowsAtAFixedScale));
   }
-  if (!has_streams(device_) && std::exchange(hopeless_, std::nullopt)->value() != 0) give_up();
+  if (!has_streams(device_) && std::exchange(scale_exhausted_, std::nullopt)->value() != 0) throw_exhausted();
 }
 
-bool LossScaler::has_heard_it_is_hopeless() {
-  return hopeless_ && hopeless_->has_arrived() && std::exchange(hopeless_, std::nullopt)->value() != 0;
+bool LossScaler::is_known_to_be_exhausted() {
+  return scale_exhausted_ && scale_exhausted_->has_arrived() &&
+         std::exchange(scale_exhausted_, std::nullopt)->value() != 0;
 }
 
-void LossScaler::give_up() {
+void LossScaler::throw_exhausted() {
   throw Error(
       "[step] Gradients are infinite or NaN even at the smallest loss scale, so no step can be taken. The loss is "
       "probably not finite: check the data and the learning rate, or use \"bf16-mixed\", which has fp32's range.");
@@ -100,27 +106,27 @@ void LossScaler::give_up() {
 
 void LossScaler::note_discarded(const at::Tensor& overflowed) {
   const at::Tensor here = upload(overflowed, device_);
-  overflowed_ = overflowed_.defined() ? overflowed_ | here : here;
+  std::exchange(has_noted_, true) ? overflowed_.bitwise_or_(here) : overflowed_.copy_(here);
 }
 
 void LossScaler::update_scale() {
-  if (!overflowed_.defined()) return;
-  const at::Tensor overflowed = std::exchange(overflowed_, {});
+  if (!std::exchange(has_noted_, false)) return;
+  const at::Tensor& overflowed = overflowed_;
   const bool stepped = std::exchange(stepped_, false);
   if (!rules_.dynamic) {
-    overflows_in_a_row_ = stepped ? (overflows_in_a_row_ + 1) * overflowed : overflows_in_a_row_ + overflowed;
+    overflows_in_a_row_.copy_(stepped ? (overflows_in_a_row_ + 1) * overflowed : overflows_in_a_row_ + overflowed);
     return;
   }
-  clean_steps_ = (clean_steps_ + (stepped ? 1 : 0)).masked_fill_(overflowed, 0);
+  clean_steps_.add_(stepped ? 1 : 0).masked_fill_(overflowed, 0);
   const at::Tensor grows = clean_steps_ >= rules_.window;
   at::Tensor shrinks = overflowed;
   if (rules_.hysteresis > 1) {
     shrinks = overflowed & (tolerated_ <= 0);
-    tolerated_ = (tolerated_ - (overflowed & ~shrinks).to(at::kInt)).masked_fill_(grows, rules_.hysteresis - 1);
+    tolerated_.sub_((overflowed & ~shrinks).to(at::kInt)).masked_fill_(grows, rules_.hysteresis - 1);
   }
   clean_steps_.masked_fill_(grows, 0);
-  scale_ = at::where(shrinks, (scale_ / 2).clamp_min_(rules_.minimum),
-                     at::where(grows, (scale_ * 2).clamp_max_(kLargestScale), scale_));
+  scale_.copy_(at::where(shrinks, (scale_ / 2).clamp_min_(rules_.minimum),
+                         at::where(grows, (scale_ * 2).clamp_max_(kLargestScale), scale_)));
 }
 
 at::Tensor find_non_finite(std::span<const at::Tensor> gradients, c10::Device device) {

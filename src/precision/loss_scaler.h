@@ -12,7 +12,7 @@ namespace heddle {
 
 /// Dynamic loss scaling, which keeps small fp16 gradients from flushing to zero. The scale is taken out again as each
 /// gradient reaches its tensor, so `.grad()` never holds a scaled value and accumulation survives a change of scale.
-/// Its state is in tensors on the device, so that the host never waits to learn of an overflow.
+/// Its state is in tensors on the device, updated in place, so the host never waits to learn of an overflow.
 class LossScaler {
  public:
   /// All that a checkpoint needs of it.
@@ -33,11 +33,11 @@ class LossScaler {
   /// Runs a scaled backward pass. `parameters` adds the leaves that a nested pass might reach.
   void backward(const at::Tensor& loss, bool retain_graph, std::span<const at::Tensor> parameters) const;
 
-  /// Notes an optimizer's step, with a bool scalar. On the CPU it gives up if overflows have no prospect of ending.
+  /// Notes an optimizer's step, with a bool scalar. On the CPU it throws if overflows have no prospect of ending.
   void note_step(const at::Tensor& overflowed);
-  /// An accelerator says so later, and not to every rank at once.
-  [[nodiscard]] bool has_heard_it_is_hopeless();
-  [[noreturn]] static void give_up();
+  /// Whether that news has come from an accelerator, which brings it later, and not to every rank at once.
+  [[nodiscard]] bool is_known_to_be_exhausted();
+  [[noreturn]] static void throw_exhausted();
   /// As `note_step`, for gradients that were thrown away without a step.
   void note_discarded(const at::Tensor& overflowed);
   /// Before a backward pass: follows the steps since the last one, once however many optimizers took them.
@@ -50,9 +50,10 @@ class LossScaler {
   at::Tensor tolerated_;
   at::Tensor clean_steps_;
   at::Tensor overflows_in_a_row_;
-  at::Tensor overflowed_;  // undefined while there is nothing to follow
+  at::Tensor overflowed_;
+  bool has_noted_ = false;  // anything that the scale has yet to follow
   bool stepped_ = false;
-  std::optional<Readback> hopeless_;
+  std::optional<Readback> scale_exhausted_;
 };
 
 /// A float scalar on `device`: 1 if any of `gradients` holds an infinity or a NaN, else 0.

@@ -1,4 +1,4 @@
-#include <heddle/fabric.h>
+#include "state/checkpoint.h"
 
 #include <algorithm>
 
@@ -10,7 +10,6 @@
 #include "state/job_state.h"
 #include "state/restore.h"
 #include "state/snapshot.h"
-#include "step/runtime.h"
 
 namespace heddle {
 namespace {
@@ -39,15 +38,16 @@ std::set<std::string> entries_that_differ(const checkpoint::Manifest& manifest) 
 
 }  // namespace
 
-void Fabric::save(const std::filesystem::path& path, const State& state, SaveOptions options, CallSite site) {
+void save_checkpoint(detail::Runtime& job, const std::filesystem::path& path, const State& state, SaveOptions options,
+                     CallSite site) {
   if (options.keep_last.value_or(1) < 1) throw UsageError("[save] keep_last must be at least 1.");
-  detail::Runtime& job = *runtime_;
   Group& world = *job.mesh.world;
-  world.agree(
-      {concat("save of {", join(state.names()), "} to ", path, options.background ? " in the background" : ""), site});
-  finish_saving();
+  world.agree({concat("save of {", join(detail::names_in(state)), "} to ", path,
+                      options.background ? " in the background" : ""),
+               site});
+  checkpoint::finish_background_saves();
 
-  job.loss_check.settle();
+  job.verdict.settle();
 
   const Call call{"save", site};
   std::filesystem::path target;
@@ -56,7 +56,7 @@ void Fabric::save(const std::filesystem::path& path, const State& state, SaveOpt
   run_on_all_ranks(world, call, [&] {
     job.journal.flush();
     target = checkpoint::resolved(path);
-    state.transfer(snapshot, "");
+    detail::transfer_state(snapshot, "", state);
     transfer_job_state(snapshot, job, /*same_ranks=*/true);
   });
   print_warnings(snapshot, world);
@@ -69,14 +69,12 @@ void Fabric::save(const std::filesystem::path& path, const State& state, SaveOpt
   });
 }
 
-void Fabric::finish_saving() { checkpoint::finish_background_saves(); }
-
-Mismatches Fabric::load(const std::filesystem::path& path, const State& state, LoadOptions options, CallSite site) {
-  detail::Runtime& job = *runtime_;
+Mismatches load_checkpoint(detail::Runtime& job, const std::filesystem::path& path, const State& state,
+                           LoadOptions options, CallSite site) {
   Group& world = *job.mesh.world;
-  const std::vector<std::string> names = state.names();
+  const std::vector<std::string> names = detail::names_in(state);
   world.agree({concat("load of {", join(names), "} from ", path), site});
-  finish_saving();
+  checkpoint::finish_background_saves();
 
   const Call call{"load", site};
   const checkpoint::Manifest manifest = checkpoint::verified_manifest(world, path, call);
@@ -84,7 +82,7 @@ Mismatches Fabric::load(const std::filesystem::path& path, const State& state, L
   checkpoint::Restore restore(checkpoint::source_of(path, manifest, same_ranks ? world.rank() : 0));
   describe_job(restore, job);
   const auto walk = [&] {
-    state.transfer(restore, "");
+    detail::transfer_state(restore, "", state);
     if (!options.partial) transfer_job_state(restore, job, same_ranks);
   };
   const auto is_wanted = [&](const std::string& key) {
@@ -112,10 +110,11 @@ Mismatches Fabric::load(const std::filesystem::path& path, const State& state, L
   return mismatches;
 }
 
-std::optional<std::filesystem::path> Fabric::newest_checkpoint(const std::filesystem::path& folder, CallSite site) {
-  runtime_->mesh.world->agree({concat("newest_checkpoint in ", folder), site});
-  finish_saving();
-  return checkpoint::newest_intact(*runtime_->mesh.world, folder, site);
+std::optional<std::filesystem::path> find_newest_checkpoint(Group& world, const std::filesystem::path& folder,
+                                                            CallSite site) {
+  world.agree({concat("newest_checkpoint in ", folder), site});
+  checkpoint::finish_background_saves();
+  return checkpoint::newest_intact(world, folder, site);
 }
 
 }  // namespace heddle

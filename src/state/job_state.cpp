@@ -35,8 +35,9 @@ void transfer_job_state(Archive& archive, Runtime& job, bool same_ranks) {
   if (!job.device.is_cpu()) transfer_generator(archive, job.device, job.mesh.data->rank(), same_ranks);
   transfer(archive, "/random/loaders", job.data_order.seed);
   transfer_log(archive, job);
-  if (job.scaler && (is_saving(archive) || archive.has_value("/loss_scale/scale"))) {
-    LossScaler::Progress progress = job.scaler->progress();
+  LossScaler* scaler = job.verdict.scaler();
+  if (scaler != nullptr && (is_saving(archive) || archive.has_value("/loss_scale/scale"))) {
+    LossScaler::Progress progress = scaler->progress();
     State state{{"tolerated", progress.tolerated},
                 {"clean_steps", progress.clean_steps},
                 {"overflows_in_a_row", progress.overflows_in_a_row},
@@ -45,7 +46,7 @@ void transfer_job_state(Archive& archive, Runtime& job, bool same_ranks) {
     double unused = progress.scale;
     state.add("scale", job.config.loss_scaling.dynamic ? progress.scale : unused);
     transfer_state(archive, "/loss_scale", state);
-    if (is_assigning(archive)) job.scaler->restore(progress);
+    if (is_assigning(archive)) scaler->restore(progress);
   }
 }
 

@@ -27,9 +27,9 @@ State& State::add(Entry entry) {
   return *this;
 }
 
-std::vector<std::string> State::names() const {
-  std::vector<std::string> names(entries_.size());
-  std::ranges::transform(entries_, names.begin(), &Entry::name_);
+std::vector<std::string> detail::names_in(const State& state) {
+  std::vector<std::string> names(state.entries_.size());
+  std::ranges::transform(state.entries_, names.begin(), State::name_of);
   return names;
 }
 

@@ -1,16 +1,19 @@
+#include "state/weights.h"
+
 #include <c10/core/InferenceMode.h>
-#include <heddle/fabric.h>
+#include <heddle/state.h>
 
 #include <algorithm>
 
 #include "checkpoint/all_ranks.h"
+#include "checkpoint/background.h"
 #include "checkpoint/folder.h"
 #include "checkpoint/verify.h"
 #include "checkpoint/weights_reader.h"
 #include "checkpoint/weights_writer.h"
+#include "compat/tensor.h"
 #include "state/restore.h"
 #include "state/snapshot.h"
-#include "step/runtime.h"
 
 namespace heddle {
 namespace {
@@ -46,12 +49,13 @@ void require_same_tensors(const std::map<std::string, LocalShard>& from, const s
 
 }  // namespace
 
-void Fabric::save_weights_of(const std::filesystem::path& path, const torch::nn::Module* model, CallSite site) {
-  const Mesh& mesh = runtime_->mesh;
+void save_model_weights(detail::Runtime& job, const std::filesystem::path& path, const torch::nn::Module* model,
+                        CallSite site) {
+  const Mesh& mesh = job.mesh;
   const Call call{"save_weights", site};
   const auto shards = shards_of(model);
   mesh.world->agree({concat("save_weights of ", shards.size(), " tensors to ", path), site});
-  runtime_->loss_check.settle();
+  job.verdict.settle();
   std::vector<checkpoint::TensorHeading> headings;
   headings.reserve(shards.size());
   for (const auto& [name, shard] : shards) headings.push_back({name, checkpoint::dtype_of(shard.dtype), shard.shape});
@@ -63,7 +67,8 @@ void Fabric::save_weights_of(const std::filesystem::path& path, const torch::nn:
   };
   std::exception_ptr failure;
   try {
-    const auto checked_values = [&, replaces = is_global_zero() && std::filesystem::exists(path)](std::size_t index) {
+    const auto checked_values = [&, replaces =
+                                        mesh.world->rank() == 0 && std::filesystem::exists(path)](std::size_t index) {
       at::Tensor values = checkpoint::packed(gather_next(index));
       const std::string& name = headings[index].name;
       if (replaces && !passes_check(checkpoint::bytes_of(values), values.scalar_type(), shards.at(name).value_check)) {
@@ -72,7 +77,7 @@ void Fabric::save_weights_of(const std::filesystem::path& path, const torch::nn:
       }
       return values;
     };
-    if (is_global_zero()) checkpoint::write_weights(checkpoint::resolved(path), headings, checked_values);
+    if (mesh.world->rank() == 0) checkpoint::write_weights(checkpoint::resolved(path), headings, checked_values);
   } catch (const CommunicationError&) {
     throw;
   } catch (...) {
@@ -84,12 +89,11 @@ void Fabric::save_weights_of(const std::filesystem::path& path, const torch::nn:
   });
 }
 
-Mismatches Fabric::load_weights_of(const std::filesystem::path& path, const torch::nn::Module* model,
-                                   const WeightsOptions& options, CallSite site) {
-  Group& world = *runtime_->mesh.world;
+Mismatches load_model_weights(Group& world, const std::filesystem::path& path, const torch::nn::Module* model,
+                              const WeightsOptions& options, CallSite site) {
   const Call call{"load_weights", site};
   world.agree(call);
-  finish_saving();
+  checkpoint::finish_background_saves();
   std::optional<checkpoint::Manifest> manifest;
   if (!checkpoint::ask_rank_zero(world, call, [&] { return checkpoint::is_checkpoint(path) ? "yes" : ""; }).empty()) {
     manifest = checkpoint::verified_manifest(world, path, call);
@@ -113,23 +117,25 @@ Mismatches Fabric::load_weights_of(const std::filesystem::path& path, const torc
   return mismatches;
 }
 
-void Fabric::copy_weights_of(const torch::nn::Module* from, const torch::nn::Module* to, CallSite site) {
+void copy_model_weights(const Mesh& mesh, const torch::nn::Module* from, const torch::nn::Module* to, CallSite site) {
+  // Between whole models the copy is local, and any thread may make it.
+  const bool may_communicate = mesh.tensor->size() > 1 || mesh.scheduler->units().has_ever_had_units();
+  const ThreadGate::Collective turn(may_communicate ? mesh.world->gate() : nullptr);
   const auto sources = shards_of(from);
   const auto targets = shards_of(to);
   require_same_tensors(sources, targets);
   const Call call{"copy_weights", site};
   // No rank changes its shards while another may still gather them.
-  if (std::ranges::any_of(targets, [](const auto& entry) { return entry.second.sharded; }))
-    runtime_->mesh.shard->agree(call);
+  if (std::ranges::any_of(targets, [](const auto& entry) { return entry.second.sharded; })) mesh.shard->agree(call);
   for (const auto& [name, shard] : sources) {
-    const at::Tensor whole = gather_whole(runtime_->mesh, shard, call);
+    const at::Tensor whole = gather_whole(mesh, shard, call);
     for (const checkpoint::Part& part : targets.at(name).parts) {
       const c10::InferenceMode writable(part.values.is_inference());
       part.values.copy_(checkpoint::box_in(whole, part));
     }
   }
   for (const at::Tensor& parameter : to->parameters()) {
-    if (!parameter.is_inference()) parameter.unsafeGetTensorImpl()->bump_version();
+    if (!parameter.is_inference()) bump_version(parameter);
   }
 }
 

@@ -1,7 +1,8 @@
 #include <ATen/autocast_mode.h>
 #include <heddle/detail/forward.h>
 
-#include "compat/dispatch.h"
+#include "compat/dispatch_keys.h"
+#include "compat/tensor.h"
 #include "device/memory.h"
 #include "device/timeline.h"
 #include "parallel/sync_batch_norm.h"
@@ -10,17 +11,30 @@
 #include "step/runtime.h"
 
 namespace heddle::detail {
+namespace {
+
+std::shared_ptr<Group> statistics_group_of(const Runtime& job) {
+  return job.config.syncs_batch_norm && job.mesh.data->size() > 1 ? job.mesh.data : nullptr;
+}
+
+bool forward_communicates(const Runtime& job) {
+  return job.models.residency() != nullptr || job.mesh.tensor->size() > 1 || statistics_group_of(job);
+}
+
+}  // namespace
 
 ForwardScope::ForwardScope(const Runtime& runtime)
     : runtime_(runtime),
-      timed_(runtime.profile ? std::make_shared<TimedPhase>(Phase::kForward) : nullptr),
+      timed_(runtime.profile ? std::make_shared<TimedPhase>(runtime.timeline(), Phase::kForward) : nullptr),
+      gated_(forward_communicates(runtime) ? std::make_shared<ThreadGate::Forward>(*runtime.mesh.world->gate())
+                                           : nullptr),
       autocast_(runtime.device.type(), runtime.policy.autocast),
-      was_in_forward_(c10::impl::tls_is_dispatch_key_included(kForwardKey)),
+      was_in_forward_(thread_has_key(kForwardKey)),
       previous_default_dtype_(exchange_thread_default_dtype(runtime.policy.weights)),
-      previous_batch_norm_group_(exchange_batch_norm_group(runtime.mesh.statistics)) {
+      previous_batch_norm_group_(exchange_batch_norm_group(statistics_group_of(runtime))) {
   // Weights do not change during one call, so a weight that is used often need be cast only once.
   if (runtime.policy.autocast) at::autocast::set_autocast_cache_enabled(true);
-  if (Residency* residency = runtime.models.residency()) residency->enter_pass();
+  if (Residency* residency = runtime.models.residency()) residency->enter_pass(at::GradMode::is_enabled());
 }
 
 ForwardScope::~ForwardScope() {
@@ -28,7 +42,7 @@ ForwardScope::~ForwardScope() {
   if (runtime_.policy.autocast) at::autocast::clear_cache();
   exchange_thread_default_dtype(previous_default_dtype_);
   exchange_batch_norm_group(std::move(previous_batch_norm_group_));
-  c10::impl::tls_set_dispatch_key_included(kForwardKey, was_in_forward_);
+  set_thread_key(kForwardKey, was_in_forward_);
 }
 
 void ForwardScope::explain(c10::Error& error) const { explain_if_out_of_memory(error, runtime_.device); }
@@ -42,14 +56,6 @@ at::Tensor ForwardScope::cast_input(const at::Tensor& input) const {
 at::Tensor ForwardScope::cast_output(const at::Tensor& output) const {
   return cast_floating(output, runtime_.policy.outputs);
 }
-
-namespace {
-
-std::int64_t version_of(const at::Tensor& tensor) {
-  return tensor.defined() && !tensor.is_inference() ? tensor._version() : 0;
-}
-
-}  // namespace
 
 CastReference::CastReference(const ForwardScope& scope, at::Tensor& input)
     : input_(input),

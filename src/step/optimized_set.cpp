@@ -1,5 +1,8 @@
 #include "step/optimized_set.h"
 
+#include <ATen/ops/_foreach_norm.h>
+#include <ATen/ops/scalar_tensor.h>
+#include <ATen/ops/stack.h>
 #include <heddle/error.h>
 
 #include <algorithm>
@@ -55,19 +58,46 @@ at::Tensor OptimizedSet::local_gradient(const Parameter& parameter) const {
                                                                      : gradient;
 }
 
-void OptimizedSet::note_overflow() {
+at::Tensor OptimizedSet::find_overflow(bool agreed) const {
   std::vector<at::Tensor> gradients;
   for (const auto& parameter : parameters_) {
     at::Tensor gradient = local_gradient(*parameter);
     if (gradient.defined() && gradient.numel() > 0) gradients.push_back(std::move(gradient));
   }
-  const at::Tensor found =
+  at::Tensor found =
       find_non_finite(gradients, gradients.empty() ? device_ : gradients[0].device()).to(gradient_device());
   const Mesh& mesh = models_.mesh();
   Group& holders = models_.sharding().shards_gradients() ? *mesh.world : *mesh.tensor;
-  holders.agree({"a check of the gradients for overflow"});
+  if (!agreed || &holders != mesh.data.get()) holders.agree({"a check of the gradients for overflow"});
   holders.all_reduce(found, Reduce::kMax);
-  overflow_ = found != 0;
+  return found;
+}
+
+std::optional<std::vector<at::Tensor>> OptimizedSet::undecided_gradients() const {
+  std::vector<at::Tensor> gradients;
+  for (const auto& parameter : parameters_) {
+    const at::Tensor& gradient = parameter->tensor.grad();
+    if (!gradient.defined()) continue;
+    const std::optional<bool> zeroed = parameter->bucket->gradients->was_zeroed(*parameter);
+    if (zeroed == false) return std::nullopt;
+    if (zeroed) continue;
+    at::Tensor values = gradient.is_sparse() ? gradient._values() : gradient;
+    if (values.numel() > 0) gradients.push_back(std::move(values));
+  }
+  return gradients;
+}
+
+at::Tensor OptimizedSet::gradients_remain() const {
+  const auto gradients = undecided_gradients();
+  if (!gradients || gradients->empty()) return at::scalar_tensor(!gradients, at::kBool);
+  const at::NoGradGuard no_grad;
+  return (at::stack(at::_foreach_norm(*gradients, 1)) != 0).any();  // a NaN is not 0 either
+}
+
+bool OptimizedSet::gradients_are_gone(bool reads_values) const {
+  if (reads_values) return !gradients_remain().item<bool>();
+  const auto gradients = undecided_gradients();
+  return gradients && gradients->empty();
 }
 
 }  // namespace heddle

@@ -3,6 +3,7 @@
 #include <torch/optim/optimizer.h>
 
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -32,21 +33,24 @@ class OptimizedSet {
   /// What this rank holds of a parameter's gradient: all of it, its shard, or nothing.
   [[nodiscard]] at::Tensor local_gradient(const Parameter& parameter) const;
 
-  /// Notes whether the gradients hold an infinity or a NaN now, as clipping could hide it from the step.
-  /// Collective, if ranks hold different gradients.
-  void note_overflow();
-  /// What was last noted, as a bool scalar; undefined if nothing has been. The same on every rank.
-  [[nodiscard]] const at::Tensor& overflowed() const { return overflow_; }
+  /// A scalar that is not 0 if the gradients hold an infinity or a NaN, on any rank. Collective, if ranks hold
+  /// different gradients. `agreed` says that the data ranks have just agreed on this call.
+  [[nodiscard]] at::Tensor find_overflow(bool agreed) const;
 
-  /// No step has followed the last synced backward pass.
-  bool awaits_step = false;
+  /// A bool scalar: false if every gradient is undefined or zero, as after either kind of `zero_grad`. It is on the
+  /// host unless that takes a look at values on the device.
+  [[nodiscard]] at::Tensor gradients_remain() const;
+  /// The opposite, on the host. Without `reads_values`, a gradient that might be zero counts as there.
+  [[nodiscard]] bool gradients_are_gone(bool reads_values) const;
 
  private:
+  /// The gradients that only their values can tell from zeroed ones. Empty if some other gradient is known to remain.
+  [[nodiscard]] std::optional<std::vector<at::Tensor>> undecided_gradients() const;
+
   const DataParallel& models_;
   c10::Device device_;
   std::vector<const c10::TensorImpl*> listed_;
   std::vector<std::shared_ptr<Parameter>> parameters_;
-  at::Tensor overflow_;
 };
 
 }  // namespace heddle

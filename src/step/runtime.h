@@ -1,24 +1,22 @@
 #pragma once
 
-#include <heddle/options.h>
+#include <heddle/fabric.h>
 
 #include <cstdint>
 #include <memory>
 #include <optional>
-#include <vector>
 
 #include "checkpoint/background.h"
 #include "cluster/placement.h"
 #include "comm/mesh.h"
+#include "comm/stop_poll.h"
 #include "config/job_config.h"
 #include "config/precision_policy.h"
 #include "data/data_order.h"
 #include "logging/journal.h"
 #include "logging/profile.h"
 #include "parallel/data_parallel.h"
-#include "precision/loss_scaler.h"
-#include "step/loss_check.h"
-#include "step/optimized_set.h"
+#include "step/step_verdict.h"
 
 namespace heddle::detail {
 
@@ -31,9 +29,15 @@ struct Runtime {
         policy(policy_of(config.precision)),
         mesh(std::move(groups)),
         models(mesh, config.sharding, device, policy.autocast),
-        loss_check(policy.scales_loss ? NonFiniteLoss("ignore") : config.non_finite_loss, mesh, device) {
-    if (policy.scales_loss) scaler.emplace(config.loss_scaling, device);
-  }
+        verdict(config, models, device) {}
+
+  /// For tests, which have only a `Fabric`.
+  static Runtime& of(const Fabric& fabric) { return *fabric.runtime_; }
+
+  /// Null unless the job is profiled.
+  [[nodiscard]] Timeline* timeline() const { return mesh.world->context().timeline.get(); }
+  /// Gives the calling thread the job for a collective call.
+  [[nodiscard]] ThreadGate::Collective take_turn() const { return ThreadGate::Collective(mesh.world->gate()); }
 
   JobConfig config;
   Placement placement;
@@ -42,9 +46,9 @@ struct Runtime {
   Mesh mesh;
   checkpoint::BackgroundSaver background_saver;
   DataParallel models;
-  LossCheck loss_check;
-  std::optional<LossScaler> scaler;
-  std::vector<std::weak_ptr<OptimizedSet>> optimizers;
+  StepVerdict verdict;
+  /// Set by `launch`.
+  std::optional<StopPoll> stop_poll;
   DataOrder data_order;
   std::int64_t backward_passes = 0;
   /// Synced backward passes, with those before a loaded checkpoint.

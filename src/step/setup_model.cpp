@@ -1,10 +1,11 @@
-#include <ATen/CPUGeneratorImpl.h>
+#include "step/setup_model.h"
+
 #include <ATen/MemoryOverlap.h>
 #include <c10/util/ScopeExit.h>
-#include <heddle/fabric.h>
 
 #include "base/text.h"
 #include "comm/value_collectives.h"
+#include "compat/generators.h"
 #include "cpu/allocator.h"
 #include "device/memory.h"
 #include "os/platform.h"
@@ -13,7 +14,6 @@
 #include "parallel/sharding/spill.h"
 #include "parallel/tensor/divide.h"
 #include "precision/convert.h"
-#include "step/runtime.h"
 
 namespace heddle {
 namespace {
@@ -28,8 +28,8 @@ std::size_t bucket_bytes_for(const detail::Runtime& job, const ModuleOptions& op
   return *job.config.bucket_elements * c10::elementSize(job.policy.weights.value_or(at::kFloat));
 }
 
-/// Reusing freed blocks saves page faults, but blocks of a weight's size then fragment the heap, by up to twice what a
-/// sharded model needs. So a sharded model gets that speed only once it is known to be small.
+/// Keeping freed blocks for reuse saves page faults. But kept blocks of a weight's size fragment the heap, by up to
+/// twice what a sharded model needs. So under sharding, large blocks are kept only once the model is known to be small.
 void tune_heap(detail::Runtime& job, bool size_is_known) {
   if (!job.tunes_heap) return;
   constexpr std::size_t kSmallModelBytes = std::size_t{64} << 20;
@@ -44,7 +44,7 @@ void tune_heap(detail::Runtime& job, bool size_is_known) {
 ModelPointer build_alike(const Mesh& mesh, Spill& spill, const std::function<ModelPointer()>& build, CallSite site) {
   Group& world = *mesh.world;
   world.agree({"setup of a model to build", site});
-  at::Generator generator = at::detail::getDefaultCPUGenerator();
+  at::Generator generator = default_cpu_generator();
   const at::Tensor own_state = generator.get_state();
   const at::Tensor shared_state = own_state.clone();
   world.broadcast(shared_state, 0);
@@ -85,9 +85,8 @@ void share_initial_values(Group& world, Spill& spill, std::vector<at::Tensor> va
 
 }  // namespace
 
-void Fabric::setup_model(const std::function<ModelPointer()>& get_model, bool builds, const ModuleOptions& options,
-                         CallSite site) try {
-  detail::Runtime& job = *runtime_;
+void set_up_model(detail::Runtime& job, const std::function<ModelPointer()>& get_model, bool builds,
+                  const ModuleOptions& options, CallSite site) try {
   const bool shards_parameters = job.config.sharding.shards_parameters();
   const std::size_t bucket_bytes = bucket_bytes_for(job, options);
   tune_heap(job, /*size_is_known=*/false);
@@ -126,7 +125,7 @@ void Fabric::setup_model(const std::function<ModelPointer()>& get_model, bool bu
   spill.restore_all();
   tune_heap(job, /*size_is_known=*/true);
 } catch (c10::Error& error) {
-  explain_if_out_of_memory(error, device());
+  explain_if_out_of_memory(error, job.device);
   throw;
 }
 

@@ -4,9 +4,11 @@
 #include <heddle/error.h>
 
 #include <algorithm>
+#include <unordered_set>
 #include <utility>
 
 #include "base/text.h"
+#include "compat/tensor.h"
 #include "optim/stock_optimizers.h"
 
 namespace heddle {
@@ -17,9 +19,10 @@ thread_local const torch::optim::Optimizer* listing_pieces = nullptr;
 /// In an order that is the same on every rank.
 std::vector<WeightStore*> stores_of(const OptimizedSet& parameters) {
   std::vector<WeightStore*> stores;
+  std::unordered_set<const WeightStore*> seen;
   for (const auto& parameter : parameters.parameters()) {
     WeightStore* store = parameter->bucket->weights.get();
-    if (parameter->tensor.grad().defined() && std::ranges::find(stores, store) == stores.end()) stores.push_back(store);
+    if (parameter->tensor.grad().defined() && seen.insert(store).second) stores.push_back(store);
   }
   return stores;
 }
@@ -83,14 +86,10 @@ void adopt_existing_state(torch::optim::Optimizer& optimizer, const DataParallel
   }
 }
 
-void step_on_shards(torch::optim::Optimizer& optimizer, const OptimizedSet& parameters,
-                    const std::function<void()>& update) {
-  const at::NoGradGuard no_grad;
-  const std::vector<WeightStore*> stores = stores_of(parameters);
-  // Under fsdp this also keeps a rank from changing its shard while another still gathers the old weights.
-  parameters.models().mesh().shard->agree({"optimizer.step on " + std::to_string(stores.size()) + " buckets"});
-  for (WeightStore* store : stores) store->begin_step();
+namespace {
 
+void update_pieces(torch::optim::Optimizer& optimizer, const OptimizedSet& parameters,
+                   const std::function<void()>& update) {
   const auto drop_gradients = c10::make_scope_exit([&] {
     for (const auto& parameter : parameters.parameters()) piece_of(*parameter).mutable_grad().reset();
   });
@@ -98,10 +97,31 @@ void step_on_shards(torch::optim::Optimizer& optimizer, const OptimizedSet& para
     const at::Tensor& piece = piece_of(*parameter);
     if (!parameter->tensor.grad().defined()) continue;
     piece.mutable_grad() = parameter->bucket->gradients->own_part(*parameter).to(piece.device());
-    parameter->tensor.unsafeGetTensorImpl()->bump_version();
+    bump_version(parameter->tensor);
   }
   with_pieces_listed(optimizer, update);
-  for (WeightStore* store : stores) store->end_step();
+}
+
+}  // namespace
+
+void step_on_shards(torch::optim::Optimizer& optimizer, const OptimizedSet& parameters,
+                    const std::function<void()>& update) {
+  const at::NoGradGuard no_grad;
+  const std::vector<WeightStore*> stores = stores_of(parameters);
+  const Mesh& mesh = parameters.models().mesh();
+  const Call call{"optimizer.step on " + std::to_string(stores.size()) + " buckets"};
+  // Under fsdp this also keeps a rank from changing its shard while another still gathers the old weights.
+  parameters.models().sharding().shards_parameters() ? mesh.scheduler->agree_on_step(call) : mesh.shard->agree(call);
+
+  std::exception_ptr failure;
+  try {
+    for (WeightStore* store : stores) store->begin_step();
+    update_pieces(optimizer, parameters, update);
+  } catch (...) {
+    failure = std::current_exception();
+  }
+  for (WeightStore* store : stores) store->end_step(/*updated=*/!failure);
+  if (failure) std::rethrow_exception(failure);
 }
 
 }  // namespace heddle

@@ -4,6 +4,7 @@
 
 #include "base/text.h"
 #include "comm/value_collectives.h"
+#include "compat/dispatch_keys.h"
 #include "device/memory.h"
 #include "device/timeline.h"
 #include "optim/declared_optimizer.h"
@@ -18,20 +19,18 @@ namespace heddle::detail {
 
 struct Stepper::State {
   std::shared_ptr<Runtime> runtime;
-  std::shared_ptr<OptimizedSet> parameters;
+  std::shared_ptr<StepVerdict::Entry> verdict;
   FusedStep fused_step;
   bool elementwise;
-  LossCheck::Seen spoiled_steps;
-  bool skipped = false;
-  at::Tensor skipped_on_device = {};  // a bool scalar, if only the device knows
   std::int64_t steps_attempted = 0;
   int steps_taken = 0;
   std::optional<std::int64_t> passes_at_last_step = {};  // empty once the count has been found wrong
 
   /// Takes in the optimizer's parameters, if they have changed.
   void refresh(torch::optim::Optimizer& optimizer) const {
-    if (!parameters->refresh(optimizer)) return;
-    const auto any = [&](const auto& test) { return std::ranges::any_of(parameters->parameters(), test); };
+    OptimizedSet& parameters = verdict->parameters;
+    if (!parameters.refresh(optimizer)) return;
+    const auto any = [&](const auto& test) { return std::ranges::any_of(parameters.parameters(), test); };
     if (!elementwise &&
         (runtime->config.sharding.shards_optimizer() || any([](const auto& p) { return p->divided.has_value(); }))) {
       refuse_to_shard(optimizer);
@@ -40,7 +39,7 @@ struct Stepper::State {
       require_epsilon_fits_fp16(optimizer);
     }
     adopt_existing_state(optimizer, runtime->models);
-    if (runtime->scaler) parameters->note_overflow();
+    runtime->verdict.reconsider(*verdict);
   }
 
   /// Runs the closure and averages its loss, so that every rank's line search takes the same turns.
@@ -54,21 +53,18 @@ struct Stepper::State {
   }
 
   /// Readies the gradients for an update. False if they overflowed, or come from a loss that was not finite. Unless it
-  /// `must_know`, it may leave that to the device, in `skipped_on_device`.
+  /// `must_know`, it may leave that to the device.
   bool prepare_gradients(torch::optim::Optimizer& optimizer, bool must_know) {
     refresh(optimizer);
-    parameters->require_synced("step");
-    parameters->awaits_step = false;
-    auto [spoiled, skips] = runtime->loss_check.catch_up(spoiled_steps);
-    if (runtime->scaler) runtime->scaler->note_step(skips = parameters->overflowed());
-    if (skips.defined() && (must_know || !has_streams(skips.device()))) spoiled = std::exchange(skips, {}).item<bool>();
-    skipped_on_device = skips;
-    if (spoiled) return false;
-    // It waits for the device, and what it finds is wrong from the start.
+    verdict->parameters.require_synced("step");
+    runtime->verdict.decide(*verdict, must_know);
+    if (verdict->last_step_skipped.is_known_to_be_raised()) return false;
+    // This check synchronises the device. A wrongly built model fails it at once, so two steps are enough.
     constexpr int kCheckedSteps = 2;
-    if (runtime->device.is_cpu() || steps_taken < kCheckedSteps) require_undivided_gradients_agree(*parameters);
+    if (runtime->device.is_cpu() || steps_taken < kCheckedSteps) require_undivided_gradients_agree(verdict->parameters);
     steps_taken = std::min(steps_taken + 1, kCheckedSteps);
-    if (runtime->config.max_gradient_norm) clip(*parameters, {.max_norm = runtime->config.max_gradient_norm}, {});
+    if (runtime->config.max_gradient_norm)
+      clip(verdict->parameters, {.max_norm = runtime->config.max_gradient_norm}, {});
     return true;
   }
 
@@ -76,22 +72,23 @@ struct Stepper::State {
   /// weights.
   [[nodiscard]] bool device_can_decide() const {
     if (runtime->models.optimizer_device() != runtime->device) return false;
-    return fused_step != nullptr || (!runtime->scaler && runtime->loss_check.stops());
+    return fused_step != nullptr || !runtime->verdict.tolerates_skips();
   }
 
   /// Whether the optimizer's own step should run, now that no fused kernel has.
   bool prepare_own_step(torch::optim::Optimizer& optimizer) const {
-    if (!skipped_on_device.defined()) return true;
+    const at::Tensor skips = verdict->last_step_skipped.on_device();
+    if (!skips.defined()) return true;
     if (fused_step != nullptr) {
       settle_step_counts(optimizer);
-      return !skipped_on_device.item<bool>();
+      return !verdict->last_step_skipped.read();
     }
+    const at::Tensor mask = skips != 0;
     const at::NoGradGuard no_grad;
     for (const auto& group : optimizer.param_groups()) {
       for (const at::Tensor& parameter : group.params()) {
         const at::Tensor& gradient = parameter.grad();
-        if (gradient.defined())
-          (gradient.is_sparse() ? gradient._values() : gradient).masked_fill_(skipped_on_device, 0);
+        if (gradient.defined()) (gradient.is_sparse() ? gradient._values() : gradient).masked_fill_(mask, 0);
       }
     }
     return true;
@@ -114,16 +111,15 @@ struct Stepper::State {
 
 Stepper::Stepper(const std::shared_ptr<Runtime>& runtime, torch::optim::Optimizer& optimizer,
                  const std::type_info& type, OptimizerOptions options) {
+  const auto turn = runtime->take_turn();
   const bool elementwise = is_stock_elementwise(type) || (options.elementwise && !is_lbfgs(optimizer));
   state_ = std::make_unique<State>(State{.runtime = runtime,
-                                         .parameters = std::make_shared<OptimizedSet>(runtime->models, runtime->device),
+                                         .verdict = runtime->verdict.add_optimizer(),
                                          .fused_step = fused_step_for(type, runtime->models.optimizer_device()),
                                          .elementwise = elementwise,
-                                         .spoiled_steps = runtime->loss_check.now(),
                                          .passes_at_last_step = runtime->backward_passes});
   if (const auto& declared = runtime->config.deepspeed.optimizer) check_against_declared(optimizer, *declared);
   state_->refresh(optimizer);
-  runtime->optimizers.push_back(state_->parameters);
 }
 
 Stepper::Stepper(Stepper&&) noexcept = default;
@@ -132,21 +128,21 @@ Stepper::~Stepper() = default;
 
 torch::Tensor Stepper::step(torch::optim::Optimizer& optimizer, const Closure& closure,
                             const std::function<torch::Tensor(Closure)>& own_step) try {
-  const TimedPhase timed(Phase::kOptimizer);
   State& state = *state_;
+  const auto turn = state.runtime->take_turn();
+  const TimedPhase timed(state.runtime->timeline(), Phase::kOptimizer);
   ++state.steps_attempted;
-  state.skipped = false;
+  state.verdict->last_step_skipped.lower();
   if (closure && !state.elementwise) {
     // Such an optimizer may have moved the weights already, so an overflow cannot skip its step. It tries again.
-    state.spoiled_steps = state.runtime->loss_check.now();  // the closure computes new gradients
-    const c10::impl::LocalDispatchKeySet callers_keys = c10::impl::tls_local_dispatch_key_set();
-    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+    const ThreadKeys callers_keys = thread_keys();
+    const NoAutocastGuard no_autocast;
     return own_step([&] {
-      const c10::impl::ForceDispatchKeyGuard as_in_caller(callers_keys);
+      const ThreadKeysGuard as_in_caller(callers_keys);
       at::Tensor loss = state.evaluate(closure);
       while (!state.prepare_gradients(optimizer, /*must_know=*/true)) {
-        state.runtime->loss_check.settle();
-        if (!state.runtime->scaler) {
+        state.runtime->verdict.settle();
+        if (state.runtime->verdict.scaler() == nullptr) {
           throw Error(
               "[step] The closure's loss is not finite, and an optimizer that evaluates it itself cannot skip a step.");
         }
@@ -158,22 +154,20 @@ torch::Tensor Stepper::step(torch::optim::Optimizer& optimizer, const Closure& c
   }
 
   at::Tensor loss = closure ? state.evaluate(closure) : at::Tensor();
-  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  const NoAutocastGuard no_autocast;
   state.check_accumulation();
-  state.skipped = !state.prepare_gradients(optimizer, !state.device_can_decide());
-  if (state.skipped) return loss;
+  if (!state.prepare_gradients(optimizer, !state.device_can_decide())) return loss;
   const auto update = [&] {
     if (state.fused_step != nullptr) {
       const at::NoGradGuard no_grad;
-      const at::Tensor& skips = state.skipped_on_device;
-      if (state.fused_step(optimizer, skips.defined() ? skips.to(at::kFloat) : skips)) return;
+      if (state.fused_step(optimizer, state.verdict->last_step_skipped.on_device())) return;
     }
     if (!state.prepare_own_step(optimizer)) return;
     at::Tensor result = own_step(nullptr);
     if (!closure) loss = std::move(result);
   };
   if (state.runtime->config.sharding.shards_optimizer()) {
-    step_on_shards(optimizer, *state.parameters, update);
+    step_on_shards(optimizer, state.verdict->parameters, update);
   } else {
     update();
   }
@@ -183,14 +177,11 @@ torch::Tensor Stepper::step(torch::optim::Optimizer& optimizer, const Closure& c
   throw;
 }
 
-bool Stepper::step_was_skipped() const {
-  if (state_->skipped_on_device.defined()) state_->skipped = std::exchange(state_->skipped_on_device, {}).item<bool>();
-  return state_->skipped;
-}
+bool Stepper::step_was_skipped() const { return state_->verdict->last_step_skipped.read(); }
 
 std::int64_t Stepper::steps_attempted() const { return state_->steps_attempted; }
 
-bool Stepper::tolerates_skips() const { return state_->runtime->scaler || !state_->runtime->loss_check.stops(); }
+bool Stepper::tolerates_skips() const { return state_->runtime->verdict.tolerates_skips(); }
 
 void Stepper::require_whole_state(const torch::optim::Optimizer& optimizer) const {
   settle_step_counts(optimizer);

@@ -1,6 +1,4 @@
-#include <numeric>
-
-#include "comm/group.h"
+#include "comm/mesh.h"
 #include "launch/job.h"
 #include "os/environment.h"
 #include "support/expect.h"
@@ -17,10 +15,11 @@ TEST(Backend, ReducesAndScattersEveryFloatingDtype) {
   const Membership member =
       join_job(detect_cluster(job_options()), ranks, {std::chrono::seconds(60), Options().watchdog});
   const int rank = member.placement.rank;
-  std::vector<int> everyone(ranks);
-  std::iota(everyone.begin(), everyone.end(), 0);
-  const Transport transport = read_variable("HEDDLE_BACKEND") == "gloo" ? Transport::kGloo : Transport::kSharedMemory;
-  Group group({member.board, transport, std::chrono::seconds(60)}, "backend_test", everyone, rank);
+  const HostBackend backend =
+      read_variable("HEDDLE_BACKEND") == "gloo" ? HostBackend::kGloo : HostBackend::kSharedMemory;
+  const Mesh mesh = connect_mesh({member.board, backend, std::chrono::seconds(60)}, "backend_test", member.placement,
+                                 {}, {"the test"});
+  Transport& group = *mesh.world;
 
   for (const auto dtype : {torch::kFloat, torch::kDouble, torch::kHalf, torch::kBFloat16}) {
     for (const std::int64_t each : {1, 33, 200003}) {

@@ -44,6 +44,7 @@ void transfer_scheduler(Archive& archive, const std::string& key, torch::optim::
 void transfer_scheduler(Archive& archive, const std::string& key, torch::optim::ReduceLROnPlateauScheduler& scheduler);
 void transfer_loader(Archive& archive, const std::string& key, Loader& loader);
 void transfer_state(Archive& archive, const std::string& key, const State& state);
+std::vector<std::string> names_in(const State& state);
 void transfer_serialized(Archive& archive, const std::string& key,
                          const std::function<void(torch::serialize::OutputArchive&)>& save,
                          const std::function<void(torch::serialize::InputArchive&)>& load);

@@ -10,27 +10,26 @@
 namespace heddle {
 
 ConnectDevices nccl_backend() {
-  return [](const Rendezvous& rendezvous, const std::string& name, const std::vector<int>& members, int rank,
+  return [](const CommContext& context, const std::string& name, const std::vector<int>& members, int rank,
             const WaitPolicy& policy) -> c10::intrusive_ptr<c10d::Backend> {
     // Destroying a communicator is collective, and ranks need not end together. So they last, and later launches reuse
     // them.
     static auto& communicators =
         *new std::map<std::pair<std::string, std::vector<int>>, c10::intrusive_ptr<c10d::Backend>>;
-    auto& communicator = communicators[{concat(rendezvous.device, name.substr(name.find('/'))), members}];
+    auto& communicator = communicators[{concat(context.device, name.substr(name.find('/'))), members}];
     if (communicator) return communicator;
 
-    if (!rendezvous.network_interface.empty())
-      setenv("NCCL_SOCKET_IFNAME", ("=" + rendezvous.network_interface).c_str(), 0);
+    if (!context.network_interface.empty()) setenv("NCCL_SOCKET_IFNAME", ("=" + context.network_interface).c_str(), 0);
     // NCCL's ranks find each other over sockets, even on one host.
-    if (rendezvous.board->hosts() == 1) setenv("NCCL_SOCKET_IFNAME", "lo", /*replace=*/0);
+    if (context.board->hosts() == 1) setenv("NCCL_SOCKET_IFNAME", "lo", /*replace=*/0);
     const auto options = NcclGroup::Options::create();
-    options->timeout = rendezvous.timeout;
+    options->timeout = context.timeout;
     options->group_name = name;
     options->global_ranks_in_group.assign(members.begin(), members.end());
     const auto group =
-        c10::make_intrusive<NcclGroup>(make_bulletin_store(rendezvous.board->bulletins(), name + "/", policy), rank,
+        c10::make_intrusive<NcclGroup>(make_bulletin_store(context.board->bulletins(), name + "/", policy), rank,
                                        static_cast<int>(members.size()), options);
-    bind(*group, rendezvous.device);
+    bind(*group, context.device);
     return communicator = group;
   };
 }

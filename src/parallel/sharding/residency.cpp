@@ -1,46 +1,37 @@
 #include "parallel/sharding/residency.h"
 
-#include <heddle/error.h>
-#include <torch/csrc/autograd/graph_task.h>
-
 #include <algorithm>
 #include <ranges>
 #include <tuple>
 
+#include "compat/autograd_graph.h"
+
 namespace heddle {
-namespace {
 
-bool in_autograd() { return torch::autograd::get_current_graph_task_id() != -1; }
-
-}  // namespace
-
-Residency::Residency(const Mesh& mesh) : group_(mesh.shard) {
-  group_->serve_with([this](std::int64_t id, bool own) { serve(id, own); });
-  // A rank that waits in a wider group could not help its own.
-  for (const auto& wider : {mesh.world, mesh.data}) {
-    if (wider != group_) wider->agree_first_in(group_);
-  }
-}
-
-Residency::~Residency() { group_->serve_with(nullptr); }
-
-std::int64_t Residency::add(Gatherable& weights) {
-  const std::scoped_lock lock(mutex_, entries_mutex_);
-  entries_.emplace(next_id_, Entry{&weights});
-  return next_id_++;
+std::int64_t Residency::add(Gatherable& weights, std::string name, at::Tensor shard, at::TensorOptions options) {
+  const std::scoped_lock lock(mutex_);
+  const std::size_t bytes = shard.numel() * group_->size() * options.dtype().itemsize();
+  const auto unit = scheduler_->units().add(std::move(name), std::move(shard), options);
+  entries_.emplace(unit->id, Entry{&weights, unit, bytes});
+  return unit->id;
 }
 
 void Residency::remove(std::int64_t id) {
   const std::scoped_lock lock(mutex_);
   drop(entries_.at(id));
-  const std::scoped_lock entries_lock(entries_mutex_);
   entries_.erase(id);
   trace_.clear();
   earlier_traces_.clear();
   largest_bytes_ = 0;
 }
 
-bool Residency::in_pass() const { return depth_ > 0 || in_autograd(); }
+bool Residency::in_pass() const { return depth_ > 0 || in_backward_pass(); }
+
+void Residency::enter_pass(bool with_gradients) {
+  if (depth_++ > 0) return;
+  const std::scoped_lock lock(mutex_);
+  hint_ = {.follows_evaluation = !hint_.with_gradients, .with_gradients = with_gradients};
+}
 
 void Residency::leave_pass() noexcept {
   if (--depth_ == 0) release_all();
@@ -55,27 +46,22 @@ void Residency::release_all() noexcept {
   trace_.clear();
 }
 
-void Residency::serve(std::int64_t id, bool own) {
-  const std::scoped_lock lock(entries_mutex_);
-  const auto entry = entries_.find(id);
-  if (entry == entries_.end()) {
-    throw UsageError("[fsdp] Another rank still uses a model that this rank has dropped. Keep it until a barrier.");
-  }
-  at::Tensor full = entry->second.weights->collect(*group_);
-  if (own) entry->second.arrived = std::move(full);
+void Residency::invalidate(std::int64_t id) {
+  std::unique_lock lock(mutex_);
+  Entry& entry = entries_.at(id);
+  unpinned_.wait(lock, [&] { return entry.pins == 0; });
+  if (entry.resident || entry.ticket || entry.arrived.defined()) drop(entry);
 }
 
-void Residency::fetch(std::int64_t id, const Entry& entry) {
-  group_->request(id, {"the gather of " + entry.weights->name()});
-}
-
-void Residency::complete(Entry& entry) {
-  if (const auto ticket = std::exchange(entry.ticket, std::nullopt)) group_->queue().wait_for(*ticket);
+TransferScheduler::GatherHint Residency::take_hint() {
+  const TransferScheduler::GatherHint hint = hint_;
+  hint_.follows_evaluation = false;
+  return hint;
 }
 
 void Residency::drop(Entry& entry) noexcept {
-  if (entry.ticket) group_->queue().wait_quietly_for(*std::exchange(entry.ticket, std::nullopt));
-  group_->queue().follow_current_stream();
+  if (entry.ticket) scheduler_->queue().wait_quietly_for(*std::exchange(entry.ticket, std::nullopt));
+  scheduler_->queue().follow_current_stream();
   entry.arrived.reset();
   if (std::exchange(entry.resident, false)) entry.weights->evict();
   std::erase(loaded_, &entry);
@@ -89,25 +75,27 @@ bool Residency::make_room(std::size_t bytes) {
     return std::tuple(entry->pins > 0, is_small(*entry), entry->last_use);
   };
   std::size_t total = bytes;
-  for (const Entry* entry : loaded_) total += entry->weights->bytes();
+  for (const Entry* entry : loaded_) total += entry->bytes;
   while (total > budget) {
     Entry* victim = std::ranges::min(loaded_, {}, keep_order);
     if (victim->pins > 0) return false;
-    total -= victim->weights->bytes();
+    total -= victim->bytes;
     drop(*victim);
   }
   return true;
 }
 
 void Residency::pin(std::int64_t id, bool ahead) {
+  const auto admitted = group_->gate()->admit_pass();
   const std::scoped_lock lock(mutex_);
   Entry& entry = entries_.at(id);
   if (!entry.resident) {
-    complete(entry);
+    if (const auto ticket = std::exchange(entry.ticket, std::nullopt)) scheduler_->queue().wait_for(*ticket);
     if (!entry.arrived.defined()) {
       std::erase(loaded_, &entry);
-      make_room(entry.weights->bytes());  // an operator that needs more than the budget gets it
-      fetch(id, entry);
+      make_room(entry.bytes);  // an operator that needs more than the budget gets it
+      scheduler_->queue().drain();
+      entry.arrived = scheduler_->gather(*entry.shard, take_hint());
       loaded_.push_back(&entry);
     }
     entry.weights->install(std::exchange(entry.arrived, {}));
@@ -120,21 +108,22 @@ void Residency::pin(std::int64_t id, bool ahead) {
 
 void Residency::unpin(std::int64_t id) {
   const std::scoped_lock lock(mutex_);
-  --entries_.at(id).pins;
+  if (--entries_.at(id).pins == 0) unpinned_.notify_all();
 }
 
 void Residency::prefetch_after(std::int64_t id) {
-  if (trace_.empty()) trace_is_backward_ = in_autograd();
+  if (trace_.empty()) trace_is_backward_ = in_backward_pass();
   trace_.push_back(id);
   const std::vector<std::int64_t>& earlier = earlier_traces_[{trace_is_backward_, trace_.front()}];
+  if (earlier.empty()) hint_.is_warming_up = true;
   if (earlier.size() <= trace_.size() || earlier[trace_.size() - 1] != id) return;
 
-  const std::int64_t next_id = earlier[trace_.size()];
-  Entry& next = entries_.at(next_id);
-  if (next.resident || next.ticket || !make_room(next.weights->bytes())) return;
+  Entry& next = entries_.at(earlier[trace_.size()]);
+  if (next.resident || next.ticket || !make_room(next.bytes)) return;
   loaded_.push_back(&next);
   next.last_use = ++clock_;
-  next.ticket = group_->queue().post([this, next_id, &next] { fetch(next_id, next); });
+  next.ticket = scheduler_->queue().post(
+      [this, &next, hint = take_hint()] { next.arrived = scheduler_->gather(*next.shard, hint); });
 }
 
 }  // namespace heddle

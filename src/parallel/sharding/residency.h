@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <condition_variable>
 #include <cstdint>
 #include <map>
 #include <memory>
@@ -13,13 +14,9 @@
 
 namespace heddle {
 
-/// A unit's full weights in one dtype, which are in memory only for a while.
+/// Where a unit's full weights go while they are in memory.
 class Gatherable {
  public:
-  [[nodiscard]] virtual const std::string& name() const = 0;
-  [[nodiscard]] virtual std::size_t bytes() const = 0;
-  /// Takes part in one all-gather, and returns its result. Called on any thread.
-  [[nodiscard]] virtual at::Tensor collect(Group& group) const = 0;
   virtual void install(const at::Tensor& full) = 0;
   virtual void evict() = 0;
 
@@ -28,25 +25,22 @@ class Gatherable {
 };
 
 /// Decides which units are gathered: the one in use and the next, as the last pass that began alike used them.
-///
-/// A rank asks for what it needs, and the others help whenever they wait in any collective. So ranks may take
-/// different paths through the model.
 class Residency {
  public:
-  explicit Residency(const Mesh& mesh);
-  ~Residency();
-  Residency(const Residency&) = delete;
-  Residency& operator=(const Residency&) = delete;
+  explicit Residency(const Mesh& mesh) : group_(mesh.shard), scheduler_(mesh.scheduler) {}
 
-  /// Every rank must add the same ones in the same order.
-  std::int64_t add(Gatherable& weights);
+  /// Registers the unit of which this rank holds `shard`, to be gathered with `options`. Every rank must add the same
+  /// ones in the same order.
+  std::int64_t add(Gatherable& weights, std::string name, at::Tensor shard, at::TensorOptions options);
   void remove(std::int64_t id);
 
   /// Around a forward or backward pass. Leaving the outermost releases everything.
-  void enter_pass() { ++depth_; }
+  void enter_pass(bool with_gradients);
   void leave_pass() noexcept;
   [[nodiscard]] bool in_pass() const;
   void release_all() noexcept;
+  /// Drops the unit's gathered copy, before its shard changes. It waits for another thread's operator that uses it.
+  void invalidate(std::int64_t id);
 
   /// Keeps the weights in memory until `unpin`. `ahead` also starts gathering what comes next.
   void pin(std::int64_t id, bool ahead);
@@ -55,6 +49,8 @@ class Residency {
  private:
   struct Entry {
     Gatherable* weights;
+    std::shared_ptr<const UnitShard> shard;
+    std::size_t bytes;
     bool resident = false;
     int pins = 0;
     std::uint64_t last_use = 0;
@@ -62,23 +58,22 @@ class Residency {
     at::Tensor arrived = {};
   };
 
-  void serve(std::int64_t id, bool own);
-  void fetch(std::int64_t id, const Entry& entry);
-  void complete(Entry& entry);
   void drop(Entry& entry) noexcept;
   bool make_room(std::size_t bytes);
-  [[nodiscard]] bool is_small(const Entry& entry) const { return entry.weights->bytes() <= largest_bytes_ / 16; }
+  [[nodiscard]] bool is_small(const Entry& entry) const { return entry.bytes <= largest_bytes_ / 16; }
   void prefetch_after(std::int64_t id);
+  TransferScheduler::GatherHint take_hint();
 
   std::shared_ptr<Group> group_;
+  std::shared_ptr<TransferScheduler> scheduler_;
   std::atomic<int> depth_ = 0;
   std::recursive_mutex mutex_;  // operators may come from several threads
-  std::mutex entries_mutex_;    // for `serve`, which must not wait for a thread that waits for it
+  std::condition_variable_any unpinned_;
   std::map<std::int64_t, Entry> entries_;
   std::vector<Entry*> loaded_;  // resident or on their way
-  std::int64_t next_id_ = 1;
   std::uint64_t clock_ = 0;
   std::size_t largest_bytes_ = 0;
+  TransferScheduler::GatherHint hint_;
   std::vector<std::int64_t> trace_;
   bool trace_is_backward_ = false;
   std::map<std::pair<bool, std::int64_t>, std::vector<std::int64_t>> earlier_traces_;

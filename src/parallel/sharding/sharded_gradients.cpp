@@ -1,6 +1,7 @@
 #include "parallel/sharding/sharded_gradients.h"
 
 #include <ATen/ops/empty.h>
+#include <ATen/ops/zeros.h>
 #include <heddle/error.h>
 
 #include <algorithm>
@@ -62,17 +63,40 @@ class ShardedGradients final : public GradientStore, MarkedStorage {
   }
 
   void reduce() override {
-    for (Parameter& parameter : bucket_.parameters()) {
-      if (!std::exchange(entry_of(parameter).in_flat, false)) window_of(parameter).zero_();
-    }
+    if (!flat_.defined()) return add_average(reduction_of_zeros()());
     const auto make_shard = [&] { return at::empty({bucket_.shard_elements()}, bucket_.options().device(home_)); };
     if (!shard_.defined()) shard_ = make_shard();
     const at::Tensor average = shard_is_stale_ ? shard_ : make_shard();
+    for (Parameter& parameter : bucket_.parameters()) {
+      if (!std::exchange(entry_of(parameter).in_flat, false)) window_of(parameter).zero_();
+    }
     shard_group_->average_gradients(average, flat_);
     if (has_streams(flat_.device())) inputs_in_use_.push_back(flat_);
     flat_.reset();
     replica_group_->average_gradients(average);
     if (!std::exchange(shard_is_stale_, false)) shard_.add_(average);
+    reduced_ = true;
+  }
+
+  [[nodiscard]] ReduceZeros reduction_of_zeros() const override {
+    return [shards = shard_group_, replicas = replica_group_, elements = bucket_.elements(),
+            options = bucket_.options(), home = home_] {
+      at::Tensor average = at::empty({elements / shards->size()}, options.device(home));
+      shards->average_gradients(average, at::zeros({elements}, options));
+      replicas->average_gradients(average);
+      return average;
+    };
+  }
+
+  void add_average(const at::Tensor& average) override {
+    if (!shard_.defined()) {
+      shard_ = average;
+    } else if (shard_is_stale_) {
+      shard_.copy_(average);
+    } else {
+      shard_.add_(average);
+    }
+    shard_is_stale_ = false;
     reduced_ = true;
   }
 
@@ -83,7 +107,7 @@ class ShardedGradients final : public GradientStore, MarkedStorage {
       Entry& entry = entries_[index];
       const bool grew = reduced_ && !has_gradient_anywhere.empty() && has_gradient_anywhere[index] != 0;
       if (entry.had_gradient || grew) bucket_.parameters()[index].tensor.mutable_grad() = entry.token;
-      entry = {entry.token};
+      entry = {.token = entry.token, .zeroed = entry.zeroed && !grew};
     }
     flat_.reset();
     release_input();
@@ -96,9 +120,14 @@ class ShardedGradients final : public GradientStore, MarkedStorage {
     return bucket_.own_part(parameter.tensor.grad(), parameter);  // the program assigned it
   }
 
+  [[nodiscard]] std::optional<bool> was_zeroed(const Parameter& parameter) const override {
+    return has_token(parameter) ? std::optional(entries_[bucket_.index_of(parameter)].zeroed) : std::nullopt;
+  }
+
  private:
   struct Entry {
     at::Tensor token;
+    bool zeroed = false;
     bool had_gradient = false;
     bool arrived = false;
     bool in_flat = false;
@@ -111,6 +140,7 @@ class ShardedGradients final : public GradientStore, MarkedStorage {
     const auto owner = std::ranges::find_if(parameters, [&](const Parameter& p) { return is_token_of(p, token); });
     if (owner == parameters.end()) return false;
     bucket_.piece(shard_, *owner).zero_();
+    entry_of(*owner).zeroed = true;
     return true;
   }
 

@@ -1,6 +1,5 @@
 #include "parallel/sharding/sharded_weights.h"
 
-#include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
 #include <heddle/error.h>
 
@@ -47,15 +46,19 @@ class ShardedWeights final : public WeightStore {
                                 "nothing of. Change parameters ", kUseTheScope));
       }
     }
-    residency_->release_all();
+    invalidate();
     if (!master_.is_same(shard_)) master_.copy_(shard_);
   }
 
-  void end_step() override {
-    if (!master_.is_same(shard_)) shard_.copy_(master_);
+  void end_step(bool updated) override {
+    if (updated && !master_.is_same(shard_)) shard_.copy_(master_);
   }
 
-  [[nodiscard]] at::Tensor only_shard() const override { return open_scopes_ == 0 ? shard_ : at::Tensor(); }
+  [[nodiscard]] at::Tensor only_shard() override {
+    if (open_scopes_ > 0) return {};
+    invalidate();
+    return shard_;
+  }
 
   void open() override {
     residency_->pin(wide_.id, /*ahead=*/false);
@@ -74,7 +77,7 @@ class ShardedWeights final : public WeightStore {
     }
     --open_scopes_;
     residency_->unpin(wide_.id);
-    residency_->release_all();
+    if (open_scopes_ == 0) invalidate();
   }
 
  private:
@@ -86,7 +89,7 @@ class ShardedWeights final : public WeightStore {
               unit.bucket_.elements(), unit.bucket_.options().dtype(dtype),
               concat("[fsdp] The parameters of ", unit.name_, " are sharded across ranks. Outside of the model's ",
                      "forward, use them ", kUseTheScope)),
-          id(unit.residency_->add(*this)),
+          id(unit.residency_->add(*this, unit.name_, unit.shard_, options_)),
           unit_(unit) {}
     ~Full() { unit_.residency_->remove(id); }
 
@@ -110,18 +113,16 @@ class ShardedWeights final : public WeightStore {
     const std::int64_t id;
 
    private:
-    [[nodiscard]] const std::string& name() const override { return unit_.name_; }
-    [[nodiscard]] std::size_t bytes() const override { return unit_.bucket_.elements() * options_.dtype().itemsize(); }
-    [[nodiscard]] at::Tensor collect(Group& group) const override {
-      at::Tensor full = at::empty({unit_.bucket_.elements()}, options_);
-      group.all_gather(full, unit_.shard_.to(options_.dtype()));
-      return full;
-    }
     void install(const at::Tensor& full) override { fill(full); }
     void evict() override { release(); }
 
     ShardedWeights& unit_;
   };
+
+  void invalidate() {
+    residency_->invalidate(wide_.id);
+    if (narrow_) residency_->invalidate(narrow_->id);
+  }
 
   void keep_own_part(const Parameter& parameter) {
     bucket_.piece(shard_, parameter).copy_(bucket_.own_part(parameter.tensor, parameter));

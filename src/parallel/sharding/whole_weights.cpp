@@ -26,8 +26,8 @@ class WholeWeights final : public WeightStore {
     if (!master_.is_same(shard_)) master_.copy_(shard_);
   }
 
-  void end_step() override {
-    if (!master_.is_same(shard_)) shard_.copy_(master_);
+  void end_step(bool updated) override {
+    if (updated && !master_.is_same(shard_)) shard_.copy_(master_);
     group_->all_gather(flat_, shard_);
   }
 

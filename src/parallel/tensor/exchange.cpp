@@ -22,6 +22,7 @@ struct Exchange : torch::autograd::Function<Exchange> {
     context->saved_data["sums"] = sums;
     if (!sums) return input.view_as(input);
     at::Tensor sum = input.clone(at::MemoryFormat::Contiguous);
+    const auto admitted = group->gate()->admit_pass();
     group->agree({"a layer's sum of " + describe(sum)});
     group->all_reduce(sum, Reduce::kSum);
     return sum;

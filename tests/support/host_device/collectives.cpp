@@ -61,14 +61,14 @@ class StreamOrderedBackend final : public c10d::Backend {
 }  // namespace
 
 void register_collectives() {
-  device_backend_of(kType) = [](const Rendezvous& rendezvous, const std::string& name, const std::vector<int>& members,
+  device_backend_of(kType) = [](const CommContext& context, const std::string& name, const std::vector<int>& members,
                                 int rank, const WaitPolicy& /*policy*/) {
-    const auto check = [rendezvous](std::optional<int> /*late*/, std::chrono::milliseconds waited) {
-      if (rendezvous.board->failure() || waited > rendezvous.timeout)
+    const auto check = [context](std::optional<int> /*late*/, std::chrono::milliseconds waited) {
+      if (context.board->failure() || waited > context.timeout)
         throw CommunicationError("a collective on hostdev gave up");
     };
     return c10::make_intrusive<StreamOrderedBackend>(
-        connect_backends(rendezvous, name, members, rank, {[] { return false; }, check}).exact);
+        connect_backends(context, name, members, rank, {[] { return false; }, check}).exact);
   };
 }
 

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <c10/core/Device.h>
+#include <c10/core/ScalarType.h>
+
+#include <chrono>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+
+namespace heddle {
+
+class JobBoard;
+class ThreadGate;
+class Timeline;
+
+/// What carries data between the ranks of one host.
+enum class HostBackend : std::uint8_t { kSharedMemory, kGloo };
+
+/// What all the connections of one job have in common.
+struct CommContext {
+  /// Null in a job of one rank.
+  JobBoard* board = nullptr;
+  HostBackend host_backend = HostBackend::kSharedMemory;
+  std::chrono::seconds timeout{};
+  /// Empty: the one that has the board's address.
+  std::string network_interface = {};
+  /// What gradients are rounded to on the network.
+  std::optional<c10::ScalarType> gradient_dtype = {};
+  /// Set for a thread that the program's loop does not wait for. Its waits say nothing about where the rank is.
+  bool in_background = false;
+  c10::Device device = c10::kCPU;
+  /// Whether that device's tensors take its own backend, such as NCCL, instead of a detour through host memory.
+  bool uses_device_backend = false;
+  /// Null where threads need not be kept apart.
+  std::shared_ptr<ThreadGate> gate = {};
+  /// Null unless the job is profiled.
+  std::shared_ptr<Timeline> timeline = {};
+};
+
+bool has_device_backend(c10::DeviceType type);
+
+}  // namespace heddle

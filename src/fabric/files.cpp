@@ -1,0 +1,41 @@
+#include <heddle/fabric.h>
+
+#include "checkpoint/background.h"
+#include "state/checkpoint.h"
+#include "state/weights.h"
+
+namespace heddle {
+
+void Fabric::save(const std::filesystem::path& path, const State& state, SaveOptions options, CallSite site) {
+  const auto turn = runtime_->take_turn();
+  save_checkpoint(*runtime_, path, state, options, site);
+}
+
+void Fabric::finish_saving() { checkpoint::finish_background_saves(); }
+
+Mismatches Fabric::load(const std::filesystem::path& path, const State& state, LoadOptions options, CallSite site) {
+  const auto turn = runtime_->take_turn();
+  return load_checkpoint(*runtime_, path, state, options, site);
+}
+
+std::optional<std::filesystem::path> Fabric::newest_checkpoint(const std::filesystem::path& folder, CallSite site) {
+  const auto turn = runtime_->take_turn();
+  return find_newest_checkpoint(*runtime_->mesh.world, folder, site);
+}
+
+void Fabric::save_weights_of(const std::filesystem::path& path, const torch::nn::Module* model, CallSite site) {
+  const auto turn = runtime_->take_turn();
+  save_model_weights(*runtime_, path, model, site);
+}
+
+Mismatches Fabric::load_weights_of(const std::filesystem::path& path, const torch::nn::Module* model,
+                                   const WeightsOptions& options, CallSite site) {
+  const auto turn = runtime_->take_turn();
+  return load_model_weights(*runtime_->mesh.world, path, model, options, site);
+}
+
+void Fabric::copy_weights_of(const torch::nn::Module* from, const torch::nn::Module* to, CallSite site) {
+  copy_model_weights(runtime_->mesh, from, to, site);
+}
+
+}  // namespace heddle
