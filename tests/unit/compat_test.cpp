@@ -14,6 +14,7 @@
 #include "compat/dispatch.h"
 #include "compat/generators.h"
 #include "compat/gradient_hook.h"
+#include "compat/gradient_transform.h"
 #include "compat/operator_watch.h"
 #include "compat/operators.h"
 #include "compat/optimizer_fields.h"
@@ -205,6 +206,17 @@ TEST(UnitCompat, TheGraphListsItsLeavesAndTheOrderOfTheirFirstUse) {
   EXPECT_TRUE(leaves[0].tensor.is_same(early) && leaves[1].tensor.is_same(late));
   EXPECT_LT(leaves[0].first_use, leaves[1].first_use);
   EXPECT_EQ(leaves[0].accumulator.get(), accumulator_of(early).get());
+}
+
+TEST(UnitCompat, AGradientTransformChangesOnlyTheGradientsThatArriveWhileItLives) {
+  const auto weight = torch::ones({1}, torch::requires_grad());
+  const auto loss = (weight * 8).sum();
+  {
+    const GradientTransform halve(accumulator_of(weight), [](const torch::Tensor& gradient) { return gradient / 2; });
+    loss.backward({}, /*retain_graph=*/true);
+  }
+  loss.backward();
+  EXPECT_EQ(weight.grad().item<float>(), 4 + 8);
 }
 
 TEST(UnitCompat, ABackwardPassIsToldFromOtherCode) {
