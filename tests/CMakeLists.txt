@@ -37,14 +37,18 @@ heddle_suite(run "ProcessRun.*:ProcessPreemption.*:ProcessRestartSoak.*")
 heddle_suite(logging "ProcessLogging.*:ProcessProfile.*")
 
 # The jobs of the matrix that `./dev test` runs; `./dev soak` runs them all. Here each strategy meets one rank, an even
-# and an odd number of them, the CPU and the test device. Gloo, whose jobs are slow, meets ddp and fsdp.
+# and an odd number of them, the CPU and the test device. Whole jobs over Gloo are slow, so it has the two suites below.
 set(pairwise
-    ddp.1.shm ddp.2.accelerator ddp.3.gloo ddp.4.shm
+    ddp.1.shm ddp.2.accelerator ddp.4.shm
     zero1.1.shm zero1_offload.2.accelerator zero1.3.shm
     zero2.1.shm zero2.2.accelerator zero2.3.shm
-    zero3.1.shm zero3.2.accelerator zero3.2.gloo zero3.3.shm zero3.4.shm.shard2
+    zero3.1.shm zero3.2.accelerator zero3.3.shm zero3.4.shm.shard2
     ddp.2.accelerator.tensor2 zero3.4.shm.tensor2 zero3.3.gloo.tensor3
     ports.ddp.1.shm ports.ddp.3.shm ports.fsdp.3.shm)
+
+set(over_gloo "Collectives.*:Disagreement.*:Backend.*:Backward.*:ShardedMemory.*:Rounds.*Transfer*:OutOfMemoryInBackward.Twice*")
+heddle_suite(collectives.ddp.3.gloo ${over_gloo} GLOO --ranks=3)
+heddle_suite(collectives.fsdp.2.gloo ${over_gloo} GLOO --ranks=2 --strategy=fsdp)
 
 foreach(strategy ddp zero1 zero2 zero3)
   foreach(ranks 1 2 3 4)

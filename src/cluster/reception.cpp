@@ -36,17 +36,17 @@ std::vector<int> JoinRequest::ranks() const {
   return all;
 }
 
-Reception::Reception(Descriptor listener, JoinRequest own)
+RendezvousServer::RendezvousServer(Descriptor listener, JoinRequest own)
     : listener_(std::move(listener)), own_(std::move(own)), present_(own_.world_size), missing_(own_.world_size) {
   mark_present(own_);
 }
 
-void Reception::mark_present(const JoinRequest& request) {
+void RendezvousServer::mark_present(const JoinRequest& request) {
   for (const int rank : request.ranks()) present_[rank] = true;
   missing_ -= request.rank_count;
 }
 
-std::vector<int> Reception::missing_ranks() const {
+std::vector<int> RendezvousServer::missing_ranks() const {
   std::vector<int> missing;
   for (int rank = 0; rank < own_.world_size; ++rank) {
     if (!present_[rank]) missing.push_back(rank);
@@ -54,7 +54,7 @@ std::vector<int> Reception::missing_ranks() const {
   return missing;
 }
 
-std::optional<std::string> Reception::reason_to_refuse(const JoinRequest& request) const {
+std::optional<std::string> RendezvousServer::reason_to_refuse(const JoinRequest& request) const {
   if (request.job != own_.job) {
     return concat("it belongs to another job (", request.job, ", not ", own_.job, ")");
   }
@@ -68,7 +68,7 @@ std::optional<std::string> Reception::reason_to_refuse(const JoinRequest& reques
   return std::nullopt;
 }
 
-std::vector<Reception::Peer> Reception::admit(std::chrono::milliseconds timeout) {
+std::vector<RendezvousServer::Peer> RendezvousServer::admit(std::chrono::milliseconds timeout) {
   std::vector<pollfd> sockets = {{listener_.get(), POLLIN, 0}};
   for (const Connection& connection : connections_) sockets.push_back({connection.link.socket().get(), POLLIN, 0});
   poll(sockets.data(), sockets.size(), static_cast<int>(timeout.count()));

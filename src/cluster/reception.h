@@ -32,14 +32,14 @@ struct JoinRequest {
 };
 
 /// Rank 0's listener. It accepts each rank of its own job once, and sends any other process the reason for refusing.
-class Reception {
+class RendezvousServer {
  public:
   struct Peer {
     JoinRequest request;
     Link link;
   };
 
-  Reception(Descriptor listener, JoinRequest own);
+  RendezvousServer(Descriptor listener, JoinRequest own);
 
   /// Waits up to `timeout` for requests, and returns the processes that it accepted.
   std::vector<Peer> admit(std::chrono::milliseconds timeout);

@@ -17,8 +17,9 @@ constexpr auto kJustHeard = 700ms;
 
 }  // namespace
 
-Relay::Relay(JobBoard& board, std::vector<Meeting::Contact> contacts, std::unique_ptr<Reception> reception)
-    : board_(board), reception_(std::move(reception)), told_(board.local_ranks().size()) {
+Relay::Relay(JobBoard& board, std::vector<RendezvousResult::Contact> contacts,
+             std::unique_ptr<RendezvousServer> reception)
+    : board_(board), server_(std::move(reception)), told_(board.local_ranks().size()) {
   for (auto& [rank, link] : contacts) peers_.push_back({rank, std::move(link)});
 }
 
@@ -45,7 +46,7 @@ void Relay::send_news() {
   }
   if (const auto failure = board_.failure(); failure && !std::exchange(told_failure_, true)) {
     tell_all({"failure", concat(failure->exit_status), failure->text});
-    reception_.reset();  // whoever calls now is the job's next attempt
+    server_.reset();  // whoever calls now is the job's next attempt
   }
 }
 
@@ -102,7 +103,7 @@ void Relay::exchange(std::chrono::milliseconds elapsed) {
   if (until_heartbeat_ > 0ms) return;
   until_heartbeat_ = kHeartbeatInterval;
   if (!peers_.empty()) tell_all({"heartbeat", concat(platform::has_debugger())});
-  if (reception_) reception_->admit(0ms);
+  if (server_) server_->admit(0ms);
 }
 
 bool Relay::is_up_to_date() const {
@@ -110,7 +111,7 @@ bool Relay::is_up_to_date() const {
 }
 
 void Relay::close() {
-  reception_.reset();
+  server_.reset();
   send_news();
   // Closing a socket with unread input resets it, and the last news could be lost.
   for (auto waited = 0ms; !peers_.empty() && waited < 1s; waited += 5ms) {

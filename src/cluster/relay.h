@@ -14,7 +14,7 @@ namespace heddle {
 /// or fallen silent.
 class Relay {
  public:
-  Relay(JobBoard& board, std::vector<Meeting::Contact> contacts, std::unique_ptr<Reception> reception);
+  Relay(JobBoard& board, std::vector<RendezvousResult::Contact> contacts, std::unique_ptr<RendezvousServer> reception);
 
   /// Sends and takes in the news, without waiting. `elapsed` is how long this process has run since the last call.
   void exchange(std::chrono::milliseconds elapsed);
@@ -42,7 +42,7 @@ class Relay {
 
   JobBoard& board_;
   std::vector<Peer> peers_;
-  std::unique_ptr<Reception> reception_;
+  std::unique_ptr<RendezvousServer> server_;
   std::vector<Told> told_;  // by local rank
   bool told_failure_ = false;
   std::size_t bulletin_cursor_ = 0;

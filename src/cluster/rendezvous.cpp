@@ -19,7 +19,7 @@ namespace {
 
 using namespace std::chrono_literals;
 using Clock = std::chrono::steady_clock;
-using Peer = Reception::Peer;
+using Peer = RendezvousServer::Peer;
 
 constexpr auto kProgressInterval = 500ms;
 
@@ -56,9 +56,9 @@ class RendezvousSession {
     }
   }
 
-  Meeting run_as_server() {
+  RendezvousResult run_as_server() {
     allow_descriptors(own_.world_size);
-    auto reception = std::make_unique<Reception>(open_listener(), own_);
+    auto reception = std::make_unique<RendezvousServer>(open_listener(), own_);
     std::vector<Peer> peers = gather(*reception);
     std::ranges::sort(peers, {}, [](const Peer& peer) { return peer.request.rank; });
 
@@ -84,7 +84,7 @@ class RendezvousSession {
       assignment.insert(assignment.end(), roster.host_names.begin(), roster.host_names.end());
       return assignment;
     };
-    Meeting meeting{.board = nullptr, .reception = std::move(reception)};
+    RendezvousResult meeting{.board = nullptr, .reception = std::move(reception)};
     for (Peer& peer : peers) {
       const int host = roster.host_of[peer.request.rank];
       const JoinRequest& leader = *members_by_host[host].front();
@@ -94,20 +94,20 @@ class RendezvousSession {
       }
       own_.address = own_end_of(peer.link.socket()).host;  // the one that other hosts are known to reach
       peer.link.send(assignment_for(host, leader.address));
-      meeting.contacts.push_back({leader.rank, std::move(peer.link)});
+      rendezvous.contacts.push_back({leader.rank, std::move(peer.link)});
     }
-    meeting.board = lead(assignment_for(0, own_.address));
+    rendezvous.board = lead(assignment_for(0, own_.address));
     return meeting;
   }
 
-  Meeting run_as_client() {
+  RendezvousResult run_as_client() {
     for (auto pause = 10ms;; pause = std::min(2 * pause, 200ms)) {
       std::string problem = "it has not published its port";
       if (auto link = call_rank_zero(problem)) {
         if (const auto assignment = await_assignment(*link)) {
           if (assignment->at(0) == "follow") return {follow(*assignment)};
-          Meeting meeting{lead(*assignment)};
-          meeting.contacts.push_back({0, std::move(*link)});
+          RendezvousResult meeting{lead(*assignment)};
+          rendezvous.contacts.push_back({0, std::move(*link)});
           return meeting;
         }
         problem = "the connection was closed";
@@ -153,7 +153,7 @@ class RendezvousSession {
     return listener;
   }
 
-  std::vector<Peer> gather(Reception& reception) {
+  std::vector<Peer> gather(RendezvousServer& reception) {
     std::vector<Peer> peers;
     const auto abandon = [&](const std::string& reason) {
       for (Peer& peer : peers) peer.link.send({"abandon", reason});
@@ -259,7 +259,7 @@ class RendezvousSession {
 
 }  // namespace
 
-Meeting meet(const Cluster& cluster, int rank_count, const PortExchange& ports, Timeouts timeouts) {
+RendezvousResult meet(const Cluster& cluster, int rank_count, const PortExchange& ports, Timeouts timeouts) {
   RendezvousSession session(cluster, rank_count, ports, timeouts);
   return cluster.rank == 0 ? session.run_as_server() : session.run_as_client();
 }

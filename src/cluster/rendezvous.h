@@ -24,7 +24,7 @@ struct Timeouts {
 };
 
 /// The result of the rendezvous for one process.
-struct Meeting {
+struct RendezvousResult {
   /// The leader of another host.
   struct Contact {
     int rank;
@@ -35,11 +35,11 @@ struct Meeting {
   /// Rank 0 keeps a link to each other host's leader, and those one to rank 0.
   std::vector<Contact> contacts = {};
   /// Only on rank 0, which keeps listening so that it can tell a process that comes late why it is refused.
-  std::unique_ptr<Reception> reception = {};
+  std::unique_ptr<RendezvousServer> reception = {};
 };
 
 /// Meets the job's other processes at rank 0. This one stands for `rank_count` ranks from `cluster.rank` on.
 /// Throws a `CommunicationError` that names the address and the ranks that are missing.
-Meeting meet(const Cluster& cluster, int rank_count, const PortExchange& ports, Timeouts timeouts);
+RendezvousResult meet(const Cluster& cluster, int rank_count, const PortExchange& ports, Timeouts timeouts);
 
 }  // namespace heddle

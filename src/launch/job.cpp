@@ -25,8 +25,8 @@ namespace {
 
 using namespace std::chrono_literals;
 
-void start_job(Meeting meeting, bool starts_ranks) {
-  register_job(std::make_unique<Job>(std::move(meeting), starts_ranks)).start();
+void start_job(RendezvousResult rendezvous, bool starts_ranks) {
+  register_job(std::make_unique<Job>(std::move(rendezvous), starts_ranks)).start();
 }
 
 // Before main, so that the job also learns why a rank failed on its way to `launch`.
@@ -38,7 +38,7 @@ void start_job(Meeting meeting, bool starts_ranks) {
 }
 
 /// For a job whose other ranks this process has yet to start, so that there is nobody to wait for.
-Meeting meet_on_one_host(int ranks, std::chrono::seconds watchdog) {
+RendezvousResult meet_on_one_host(int ranks, std::chrono::seconds watchdog) {
   const Roster roster{std::vector<int>(ranks, 0), {host_name()}};
   return {std::make_unique<JobBoard>(JobBoard::allocate(ranks), 0, roster, watchdog)};
 }
@@ -57,12 +57,12 @@ Placement placement_in(const JobBoard& board, const Cluster& cluster) {
 
 }  // namespace
 
-Job::Job(Meeting meeting, bool starts_ranks) : board_(std::move(meeting.board)), process_(getpid()) {
+Job::Job(RendezvousResult rendezvous, bool starts_ranks) : board_(std::move(rendezvous.board)), process_(getpid()) {
   board_->set_process(board_->own_rank(), process_);
   if (starts_ranks) supervisor_ = std::make_unique<Supervisor>(*board_);
   std::unique_ptr<Relay> relay;
-  if (meeting.reception || !meeting.contacts.empty()) {
-    relay = std::make_unique<Relay>(*board_, std::move(meeting.contacts), std::move(meeting.reception));
+  if (rendezvous.reception || !rendezvous.contacts.empty()) {
+    relay = std::make_unique<Relay>(*board_, std::move(rendezvous.contacts), std::move(rendezvous.reception));
   }
   watchdog_ = std::make_unique<Watchdog>(*board_, supervisor_.get(), std::move(relay));
 }

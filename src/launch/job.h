@@ -21,7 +21,7 @@ class Watchdog;
 /// exit.
 class Job {
  public:
-  Job(Meeting meeting, bool starts_ranks);
+  Job(RendezvousResult rendezvous, bool starts_ranks);
   ~Job();
   Job(const Job&) = delete;
   Job& operator=(const Job&) = delete;

@@ -5,18 +5,18 @@
 #include <map>
 #include <ranges>
 #include <tuple>
+#include "compat/tensor.h"
 
 namespace heddle {
 namespace {
 
-using UnitOf = std::map<const c10::TensorImpl*, const torch::nn::Module*>;
+using UnitOf = std::map<TensorId, const torch::nn::Module*>;
 
 /// The innermost unit around each parameter's first appearance.
 void assign_units(const torch::nn::Module& module, const torch::nn::Module* unit, const Grouping& grouping,
                   UnitOf& units) {
   if (grouping.is_unit(module)) unit = &module;
-  for (const at::Tensor& tensor : module.parameters(/*recurse=*/false))
-    units.emplace(tensor.unsafeGetTensorImpl(), unit);
+  for (const at::Tensor& tensor : module.parameters(/*recurse=*/false)) units.emplace(identity_of(tensor), unit);
   for (const auto& child : module.children()) assign_units(*child, unit, grouping, units);
 }
 
@@ -41,7 +41,7 @@ std::vector<std::vector<Parameter>> group_into_buckets(std::vector<Parameter> pa
   for (Parameter& parameter : parameters | std::views::reverse) {
     const at::Tensor& tensor = parameter.tensor;
     const bool is_vector = tensor.dim() <= 1;
-    const auto* unit = is_vector && grouping.pools_vectors_of_units ? nullptr : units[tensor.unsafeGetTensorImpl()];
+    const auto* unit = is_vector && grouping.pools_vectors_of_units ? nullptr : units[identity_of(tensor)];
     const bool pooled = unit == nullptr && is_vector && grouping.pools_vectors;
     const auto [entry, is_new] = open.try_emplace({unit, tensor.scalar_type(), tensor.requires_grad(), pooled});
     if (is_new || (unit == nullptr && entry->second.bytes + tensor.nbytes() > grouping.bucket_bytes)) {

@@ -11,6 +11,7 @@
 #include "base/hash.h"
 #include "base/text.h"
 #include "compat/released_storage.h"
+#include "compat/tensor.h"
 
 namespace heddle {
 namespace {
@@ -18,9 +19,9 @@ namespace {
 /// One line per tensor.
 std::string outline(const torch::nn::Module& model) {
   std::string text;
-  std::unordered_map<const c10::TensorImpl*, std::string> first_name;
+  std::unordered_map<TensorId, std::string> first_name;
   for (const auto& item : model.named_parameters()) {
-    const auto [first, is_new] = first_name.emplace(item->unsafeGetTensorImpl(), item.key());
+    const auto [first, is_new] = first_name.emplace(identity_of(*item), item.key());
     text += concat(item->requires_grad() ? "" : "frozen ", "parameter \"", item.key(), "\" ", describe(*item));
     if (!item->is_contiguous()) text += concat(" with strides ", item->strides());
     text += is_new ? "\n" : concat(" tied to \"", first->second, "\"\n");
@@ -43,14 +44,14 @@ void require_new_model(DataParallel& models, const torch::nn::Module& model) {
                             "model, and keep using the Module that it returned."));
   }
   const bool moves_data = models.sharding().shards_optimizer() || models.mesh().tensor->size() > 1;
-  std::map<std::pair<const c10::StorageImpl*, std::int64_t>, const c10::TensorImpl*> by_address;
+  std::map<std::pair<const c10::StorageImpl*, std::int64_t>, TensorId> by_address;
   for (const auto& item : model.named_parameters()) {
     const auto refuse = [&](const char* problem) {
       throw UsageError(concat("[setup] Parameter \"", item.key(), "\" ", problem));
     };
     if (item->layout() != at::kStrided || !item->is_leaf())
       refuse("is sparse or computed. Parameters must be dense leaf tensors.");
-    const c10::TensorImpl* own = item->unsafeGetTensorImpl();
+    TensorId own = identity_of(*item);
     const auto first = by_address.emplace(std::pair(storage_of(*item), item->storage_offset()), own).first;
     if (moves_data && item->numel() > 0 && first->second != own) {
       refuse(

@@ -47,9 +47,9 @@ void stop_listening(const Parameter& parameter) {
   if (entry != index.parameters.end() && entry->second == &parameter) index.parameters.erase(entry);
 }
 
-void require_listening(const Parameter& parameter, const char* caller) {
+void require_listening(const Parameter& parameter) {
   if (parameter.hook && parameter.hook->is_installed()) return;
-  throw UsageError(concat("[", caller, "] The program has replaced the post-accumulate-grad hook of \"", parameter.name,
+  throw UsageError(concat("[backward] The program has replaced the post-accumulate-grad hook of \"", parameter.name,
                           "\", through which Heddle averages its gradient over the ranks. Set your hook before ",
                           "setup(model), and Heddle will call it; or use tensor.register_hook."));
 }

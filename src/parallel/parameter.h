@@ -56,6 +56,6 @@ void stop_listening(const Parameter& parameter);
 
 /// Throws a `UsageError` if the program has replaced the tensor's gradient hook, so that its gradient would stay on
 /// this rank. Cheap enough for every parameter at every backward pass.
-void require_listening(const Parameter& parameter, const char* caller = "backward");
+void require_listening(const Parameter& parameter);
 
 }  // namespace heddle

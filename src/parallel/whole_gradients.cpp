@@ -4,6 +4,7 @@
 
 #include <vector>
 
+#include "compat/released_storage.h"
 #include "device/stream.h"
 
 namespace heddle {
@@ -85,7 +86,7 @@ class WholeGradients final : public GradientStore {
   }
 
   [[nodiscard]] bool is_referenced_elsewhere() const {
-    if (flat_.storage().use_count() > 1 + windows_.size()) return true;
+    if (storage_users(flat_) > 1 + windows_.size()) return true;
     for (const Parameter& parameter : bucket_.parameters()) {
       const at::Tensor& window = windows_[bucket_.index_of(parameter)];
       if (window.use_count() > 1 && !parameter.tensor.grad().is_same(window)) return true;

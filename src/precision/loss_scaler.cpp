@@ -2,36 +2,19 @@
 
 #include <ATen/ATen.h>
 #include <c10/core/InferenceMode.h>
-#include <c10/util/ScopeExit.h>
 #include <heddle/error.h>
 
 #include <algorithm>
 #include <map>
 #include <utility>
 
-#include "compat/autograd_graph.h"
+#include "compat/gradient_transform.h"
 
 namespace heddle {
 namespace {
 
 constexpr double kLargestScale = 0x1p60;  // reached only if gradients stay zero
 constexpr int kMostOverflowsAtAFixedScale = 100;
-
-class Unscale final : public torch::autograd::FunctionPreHook {
- public:
-  explicit Unscale(at::Tensor inverse) : inverse_(std::move(inverse)) {}
-
-  torch::autograd::variable_list operator()(const torch::autograd::variable_list& gradients) override {
-    const at::Tensor& scaled = gradients[0];
-    if (!scaled.defined()) return {scaled};
-    // fp16 itself cannot hold the inverse.
-    const at::Tensor wide = scaled.to(c10::promoteTypes(scaled.scalar_type(), at::kFloat));
-    return {(wide * inverse_.to(scaled.device())).to(scaled.scalar_type())};
-  }
-
- private:
-  at::Tensor inverse_;
-};
 
 }  // namespace
 
@@ -64,21 +47,16 @@ void LossScaler::restore(const Progress& progress) {
 }
 
 void LossScaler::backward(const at::Tensor& loss, bool retain_graph, std::span<const at::Tensor> parameters) const {
-  std::map<NodePointer, const Unscale*> hooks;
-  for (GraphLeaf& leaf : leaves_of(loss)) hooks[std::move(leaf.accumulator)];
+  const auto unscale = [inverse = scale_.reciprocal()](const at::Tensor& scaled) {
+    // fp16 itself cannot hold the inverse.
+    const at::Tensor wide = scaled.to(c10::promoteTypes(scaled.scalar_type(), at::kFloat));
+    return (wide * inverse.to(scaled.device())).to(scaled.scalar_type());
+  };
+  std::map<NodePointer, GradientTransform> transforms;
+  const auto unscale_at = [&](const NodePointer& node) { transforms.try_emplace(node, node, unscale); };
+  for (const GraphLeaf& leaf : leaves_of(loss)) unscale_at(leaf.accumulator);
   for (const at::Tensor& parameter : parameters) {
-    if (parameter.requires_grad()) hooks[accumulator_of(parameter)];
-  }
-  const auto remove_hooks = c10::make_scope_exit([&] {
-    for (const auto& entry : hooks) {
-      std::erase_if(entry.first->pre_hooks(), [&](const auto& hook) { return hook.get() == entry.second; });
-    }
-  });
-  const at::Tensor inverse = scale_.reciprocal();
-  for (auto& [accumulator, own_hook] : hooks) {
-    auto hook = std::make_unique<Unscale>(inverse);
-    own_hook = hook.get();
-    accumulator->add_pre_hook(std::move(hook));
+    if (parameter.requires_grad()) unscale_at(accumulator_of(parameter));
   }
   loss.backward(scale_.to(loss.options()).reshape(loss.sizes()), retain_graph);
 }

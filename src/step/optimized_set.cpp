@@ -10,6 +10,7 @@
 
 #include "base/describe.h"
 #include "base/text.h"
+#include "compat/tensor.h"
 #include "precision/loss_scaler.h"
 
 namespace heddle {
@@ -23,8 +24,8 @@ bool OptimizedSet::refresh(const torch::optim::Optimizer& optimizer) {
 }
 
 bool OptimizedSet::refresh(std::span<const at::Tensor> tensors) {
-  if (std::ranges::equal(tensors, listed_, {}, &at::Tensor::unsafeGetTensorImpl)) return false;
-  std::vector<const c10::TensorImpl*> listed;
+  if (std::ranges::equal(tensors, listed_, {}, identity_of)) return false;
+  std::vector<TensorId> listed;
   std::vector<std::shared_ptr<Parameter>> parameters;
   std::unordered_set<const Parameter*> seen;
   for (const at::Tensor& tensor : tensors) {
@@ -35,7 +36,7 @@ bool OptimizedSet::refresh(std::span<const at::Tensor> tensors) {
                               "tensor needs a module that registers it."));
     }
     if (seen.insert(parameter.get()).second) parameters.push_back(std::move(parameter));
-    listed.push_back(tensor.unsafeGetTensorImpl());
+    listed.push_back(identity_of(tensor));
   }
   parameters_ = std::move(parameters);
   listed_ = std::move(listed);

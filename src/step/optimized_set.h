@@ -7,6 +7,7 @@
 #include <span>
 #include <vector>
 
+#include "compat/tensor.h"
 #include "parallel/data_parallel.h"
 
 namespace heddle {
@@ -49,7 +50,7 @@ class OptimizedSet {
 
   const DataParallel& models_;
   c10::Device device_;
-  std::vector<const c10::TensorImpl*> listed_;
+  std::vector<TensorId> listed_;
   std::vector<std::shared_ptr<Parameter>> parameters_;
 };
 

@@ -6,6 +6,7 @@
 #include "base/text.h"
 #include "comm/value_collectives.h"
 #include "compat/generators.h"
+#include "compat/tensor.h"
 #include "cpu/allocator.h"
 #include "device/memory.h"
 #include "os/platform.h"
@@ -62,7 +63,7 @@ std::vector<Parameter> new_parameters(const torch::nn::Module& model) {
   std::vector<Parameter> parameters;
   TensorSet seen;
   for (const auto& item : model.named_parameters()) {
-    if (Parameter::of(*item) == nullptr && seen.insert(item->unsafeGetTensorImpl()).second) {
+    if (Parameter::of(*item) == nullptr && seen.insert(identity_of(*item)).second) {
       parameters.push_back({.tensor = *item, .name = item.key()});
     }
   }
@@ -106,7 +107,7 @@ void set_up_model(detail::Runtime& job, const std::function<ModelPointer()>& get
   spill.run([&] {
     const Divisions divisions = divide_layers(*model, job.mesh.tensor);
     for (Parameter& parameter : parameters) {
-      const auto division = divisions.find(parameter.tensor.unsafeGetTensorImpl());
+      const auto division = divisions.find(identity_of(parameter.tensor));
       if (division != divisions.end()) parameter.divided = division->second;
     }
     // Of sharded parameters, only the shards go to the device.

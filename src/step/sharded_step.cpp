@@ -55,7 +55,7 @@ void adopt_existing_state(torch::optim::Optimizer& optimizer, const DataParallel
   auto& states = optimizer.state();
   for (const auto& group : optimizer.param_groups()) {
     for (const at::Tensor& tensor : group.params()) {
-      const auto entry = states.find(tensor.unsafeGetTensorImpl());
+      const auto entry = states.find(identity_of(tensor));
       if (entry == states.end()) continue;
       Parameter& parameter = *Parameter::of(tensor);
       const std::vector<at::Tensor*> values = elementwise_tensors(*entry->second);
@@ -81,7 +81,7 @@ void adopt_existing_state(torch::optim::Optimizer& optimizer, const DataParallel
         *value = parameter.bucket->own_part(*value, parameter).to(piece.device(), dtype_of(value), false, true);
       auto state = std::move(entry->second);
       states.erase(entry);
-      states[piece.unsafeGetTensorImpl()] = std::move(state);
+      states[identity_of(piece)] = std::move(state);
     }
   }
 }

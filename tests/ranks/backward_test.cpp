@@ -102,6 +102,13 @@ TEST_F(Backward, ClippingNeedsExactlyOnePositiveLimit) {
   }
 }
 
+HEDDLE_NEEDS(Backward.RefusesAParameterWhoseHookWasReplaced, kSeveralRanks);
+
+TEST_F(Backward, RefusesAParameterWhoseHookWasReplaced) {
+  torch::autograd::impl::set_post_acc_grad_hooks(model->parameters()[1], nullptr);
+  EXPECT_TRUE(throws<UsageError>([&] { fabric.backward(loss_of(model, own)); }, {"replaced", "\"0.bias\""}));
+}
+
 using FullGradients = Backward;
 HEDDLE_NEEDS(FullGradients, kWholeGradients);
 

@@ -8,13 +8,14 @@
 #include <vector>
 
 #include "base/text.h"
+#include "compat/tensor.h"
 
 namespace heddle {
 namespace detail {
 
 struct TensorParallelAccess {
   /// By parameter: the dimension that is divided, or -1.
-  using Cuts = std::map<const c10::TensorImpl*, std::int64_t>;
+  using Cuts = std::map<TensorId, std::int64_t>;
 
   static std::int64_t cut_of(const torch::nn::Module& module, const at::Tensor& parameter) {
     const auto* layer = dynamic_cast<const TensorParallelLayer*>(&module);
@@ -42,7 +43,7 @@ struct TensorParallelAccess {
     layer.group_ = group;
     for (const at::Tensor& parameter : parameters_of(layer)) {
       const std::int64_t dim = cut_of(layer, parameter);
-      if (dim < 0 || !divided.emplace(parameter.unsafeGetTensorImpl(), Division{dim, layer.start_, layer.size_}).second)
+      if (dim < 0 || !divided.emplace(identity_of(parameter), Division{dim, layer.start_, layer.size_}).second)
         continue;
       const at::Tensor part =
           parameter.detach().narrow(dim, layer.start_, group->rank() < with_one_more ? each + 1 : each);
@@ -71,7 +72,7 @@ Divisions divide_layers(torch::nn::Module& model, const std::shared_ptr<Group>& 
     }
     for (const at::Tensor& parameter : Access::parameters_of(module)) {
       const std::int64_t cut = Access::cut_of(module, parameter);
-      if (cuts.emplace(parameter.unsafeGetTensorImpl(), cut).first->second != cut) {
+      if (cuts.emplace(identity_of(parameter), cut).first->second != cut) {
         throw UsageError(concat("[setup] Layer \"", path,
                                 "\" shares a weight with a layer that divides it differently. ",
                                 "A VocabParallelEmbedding can be tied to a ColumnParallelLinear."));
@@ -89,7 +90,7 @@ JoinedLayers::JoinedLayers(const torch::nn::Module& model) {
     std::shared_ptr<Group>& group = Access::group_of(layer);
     for (const at::Tensor& parameter : Access::parameters_of(layer)) {
       const std::int64_t dim = Access::cut_of(layer, parameter);
-      if (dim < 0 || !joined.insert(parameter.unsafeGetTensorImpl()).second) continue;
+      if (dim < 0 || !joined.insert(identity_of(parameter)).second) continue;
       std::vector<std::int64_t> sizes = parameter.sizes().vec();
       sizes[dim] = Access::size_of(layer);
       const Part part{parameter, parameter.variable_data(), dim, Access::start_of(layer)};

@@ -9,12 +9,13 @@
 #include <vector>
 
 #include "comm/group.h"
+#include "compat/tensor.h"
 #include "parallel/parameter.h"
 
 namespace heddle {
 
-using TensorSet = std::unordered_set<const c10::TensorImpl*>;
-using Divisions = std::unordered_map<const c10::TensorImpl*, Division>;
+using TensorSet = std::unordered_set<TensorId>;
+using Divisions = std::unordered_map<TensorId, Division>;
 
 /// Cuts the parameters of a model's tensor-parallel layers down to this rank's part, and returns those parameters.
 Divisions divide_layers(torch::nn::Module& model, const std::shared_ptr<Group>& group);

@@ -1,6 +1,6 @@
 #include "parallel/tensor/exchange.h"
 
-#include <torch/csrc/autograd/custom_function.h>
+#include <torch/autograd.h>
 
 #include "base/describe.h"
 
