@@ -17,9 +17,8 @@ constexpr auto kJustHeard = 700ms;
 
 }  // namespace
 
-Relay::Relay(JobBoard& board, std::vector<RendezvousResult::Contact> contacts,
-             std::unique_ptr<RendezvousServer> reception)
-    : board_(board), server_(std::move(reception)), told_(board.local_ranks().size()) {
+Relay::Relay(JobBoard& board, std::vector<RendezvousResult::Contact> contacts, std::unique_ptr<RendezvousServer> server)
+    : board_(board), server_(std::move(server)), told_(board.local_ranks().size()) {
   for (auto& [rank, link] : contacts) peers_.push_back({rank, std::move(link)});
 }
 

@@ -14,7 +14,7 @@ namespace heddle {
 /// or fallen silent.
 class Relay {
  public:
-  Relay(JobBoard& board, std::vector<RendezvousResult::Contact> contacts, std::unique_ptr<RendezvousServer> reception);
+  Relay(JobBoard& board, std::vector<RendezvousResult::Contact> contacts, std::unique_ptr<RendezvousServer> server);
 
   /// Sends and takes in the news, without waiting. `elapsed` is how long this process has run since the last call.
   void exchange(std::chrono::milliseconds elapsed);

@@ -58,8 +58,8 @@ class RendezvousSession {
 
   RendezvousResult run_as_server() {
     allow_descriptors(own_.world_size);
-    auto reception = std::make_unique<RendezvousServer>(open_listener(), own_);
-    std::vector<Peer> peers = gather(*reception);
+    auto server = std::make_unique<RendezvousServer>(open_listener(), own_);
+    std::vector<Peer> peers = gather(*server);
     std::ranges::sort(peers, {}, [](const Peer& peer) { return peer.request.rank; });
 
     Roster roster;
@@ -84,7 +84,7 @@ class RendezvousSession {
       assignment.insert(assignment.end(), roster.host_names.begin(), roster.host_names.end());
       return assignment;
     };
-    RendezvousResult meeting{.board = nullptr, .reception = std::move(reception)};
+    RendezvousResult rendezvous{.board = nullptr, .server = std::move(server)};
     for (Peer& peer : peers) {
       const int host = roster.host_of[peer.request.rank];
       const JoinRequest& leader = *members_by_host[host].front();
@@ -97,7 +97,7 @@ class RendezvousSession {
       rendezvous.contacts.push_back({leader.rank, std::move(peer.link)});
     }
     rendezvous.board = lead(assignment_for(0, own_.address));
-    return meeting;
+    return rendezvous;
   }
 
   RendezvousResult run_as_client() {
@@ -106,9 +106,9 @@ class RendezvousSession {
       if (auto link = call_rank_zero(problem)) {
         if (const auto assignment = await_assignment(*link)) {
           if (assignment->at(0) == "follow") return {follow(*assignment)};
-          RendezvousResult meeting{lead(*assignment)};
+          RendezvousResult rendezvous{lead(*assignment)};
           rendezvous.contacts.push_back({0, std::move(*link)});
-          return meeting;
+          return rendezvous;
         }
         problem = "the connection was closed";
       }
@@ -153,17 +153,17 @@ class RendezvousSession {
     return listener;
   }
 
-  std::vector<Peer> gather(RendezvousServer& reception) {
+  std::vector<Peer> gather(RendezvousServer& server) {
     std::vector<Peer> peers;
     const auto abandon = [&](const std::string& reason) {
       for (Peer& peer : peers) peer.link.send({"abandon", reason});
       fail(reason);
     };
-    for (auto next_progress = Clock::now(); !reception.is_complete();) {
-      for (Peer& peer : reception.admit(100ms)) peers.push_back(std::move(peer));
-      if (Clock::now() < next_progress || reception.is_complete()) continue;
+    for (auto next_progress = Clock::now(); !server.is_complete();) {
+      for (Peer& peer : server.admit(100ms)) peers.push_back(std::move(peer));
+      if (Clock::now() < next_progress || server.is_complete()) continue;
       next_progress = Clock::now() + kProgressInterval;
-      const std::string missing = name_ranks(reception.missing_ranks());
+      const std::string missing = name_ranks(server.missing_ranks());
       if (Clock::now() - start_ > timeouts_.timeout) abandon(overdue(missing));
       for (auto& [request, link] : peers) {
         if (link.receive() || link.is_closed()) {

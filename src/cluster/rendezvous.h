@@ -8,7 +8,7 @@
 
 #include "cluster/job_board.h"
 #include "cluster/launcher.h"
-#include "cluster/reception.h"
+#include "cluster/rendezvous_server.h"
 
 namespace heddle {
 
@@ -35,7 +35,7 @@ struct RendezvousResult {
   /// Rank 0 keeps a link to each other host's leader, and those one to rank 0.
   std::vector<Contact> contacts = {};
   /// Only on rank 0, which keeps listening so that it can tell a process that comes late why it is refused.
-  std::unique_ptr<RendezvousServer> reception = {};
+  std::unique_ptr<RendezvousServer> server = {};
 };
 
 /// Meets the job's other processes at rank 0. This one stands for `rank_count` ranks from `cluster.rank` on.

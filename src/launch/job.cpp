@@ -61,8 +61,8 @@ Job::Job(RendezvousResult rendezvous, bool starts_ranks) : board_(std::move(rend
   board_->set_process(board_->own_rank(), process_);
   if (starts_ranks) supervisor_ = std::make_unique<Supervisor>(*board_);
   std::unique_ptr<Relay> relay;
-  if (rendezvous.reception || !rendezvous.contacts.empty()) {
-    relay = std::make_unique<Relay>(*board_, std::move(rendezvous.contacts), std::move(rendezvous.reception));
+  if (rendezvous.server || !rendezvous.contacts.empty()) {
+    relay = std::make_unique<Relay>(*board_, std::move(rendezvous.contacts), std::move(rendezvous.server));
   }
   watchdog_ = std::make_unique<Watchdog>(*board_, supervisor_.get(), std::move(relay));
 }

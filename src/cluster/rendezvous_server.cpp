@@ -1,4 +1,4 @@
-#include "cluster/reception.h"
+#include "cluster/rendezvous_server.h"
 
 #include <poll.h>
 
