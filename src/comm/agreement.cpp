@@ -41,8 +41,8 @@ std::vector<Facts> Agreement::agree(const Call& call, const Facts& facts) {
 void Agreement::agree_as(const Call& call, const Call& compared, const Facts& facts) {
   if (size() == 1) return;
   catch_up();
-  // Under one name for all calls, so that a disagreement shows here, to every rank.
-  if (inner_) inner_->agree_as(call, {"a wider group's call"}, {});
+  // The inner round has one name for all wider calls. A mismatch of those is then found here, and told to every rank.
+  if (agrees_in_inner_) inner_->agree_as(call, {"a wider group's call"}, {});
 
   Notice own{.call = fingerprint(compared.what), .facts = facts};
   if (compared.same_site) own.call = mix(own.call ^ fingerprint(compared.site.file), compared.site.line);

@@ -87,8 +87,12 @@ class Agreement {
 
   void add_listener(RoundListener& listener) { listeners_.push_back(&listener); }
   void remove_listener(RoundListener& listener) { std::erase(listeners_, &listener); }
-  /// Makes each call wait in a smaller set of ranks first, because a rank that waits here cannot serve that set.
-  void agree_first_in(std::shared_ptr<Agreement> inner) { inner_ = std::move(inner); }
+  /// Names a smaller set of ranks, which must catch up before any call here. With `agrees_first`, each call also waits
+  /// there first, because a rank that waits here cannot serve that set's gathers.
+  void set_inner(std::shared_ptr<Agreement> inner, bool agrees_first) {
+    inner_ = std::move(inner);
+    agrees_in_inner_ = agrees_first;
+  }
 
  private:
   /// `compared` is what must match, whereas errors quote `call`.
@@ -105,6 +109,7 @@ class Agreement {
   std::span<const Notice> notices_;  // of the last round, in `all_bytes_`
   std::vector<RoundListener*> listeners_;
   std::shared_ptr<Agreement> inner_;
+  bool agrees_in_inner_ = false;
 };
 
 }  // namespace heddle

@@ -7,7 +7,7 @@
 namespace heddle {
 
 std::shared_ptr<const UnitShard> GatherService::add(std::string name, at::Tensor values, at::TensorOptions options) {
-  // Ever more rarely, so that adding many units stays linear.
+  // Expired entries are removed only when the size is a power of two, so that adding N units costs O(N).
   if (std::has_single_bit(shards_.size()))
     std::erase_if(shards_, [](const auto& entry) { return entry.second.expired(); });
   auto shard = std::make_shared<const UnitShard>(UnitShard{++last_id_, std::move(name), std::move(values), options});

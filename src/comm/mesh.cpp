@@ -43,15 +43,17 @@ Mesh connect_mesh(const CommContext& context, const std::string& name, const Pla
     const std::vector<int> data = line(data_size, shape.tensor_size);
     of_data = agreement_of("data", data, queue);
     mesh.data = group_of("data", data, of_data);
-    of_world->agree_first_in(of_data);
+    of_world->set_inner(of_data, /*agrees_first=*/shape.shards_parameters);
   }
   const auto within_data = [&](const char* axis, int count, int stride) {
     return count == data_size ? mesh.data : group_of(axis, line(count, stride), of_data);
   };
   mesh.shard = within_data("shard", shape.shard_size, shape.tensor_size);
   mesh.replica = within_data("replica", data_size / shape.shard_size, shape.tensor_size * shape.shard_size);
-  // Batch norm's sums are calls in the middle of a pass, and each would end a replay.
-  mesh.scheduler = std::make_shared<TransferScheduler>(mesh.data, mesh.shard, /*replays=*/!shape.syncs_batch_norm);
+  // Batch norm's sums are calls in the middle of a pass, and each would end a replay. Under tensor parallelism, ranks
+  // that wait for each other in different groups are diagnosed only if they wait in rounds.
+  const bool replays = !shape.syncs_batch_norm && shape.tensor_size == 1;
+  mesh.scheduler = std::make_shared<TransferScheduler>(mesh.data, mesh.shard, replays);
   return mesh;
 }
 

@@ -31,6 +31,7 @@ struct MeshShape {
   int tensor_size = 1;
   int shard_size = 1;
   bool syncs_batch_norm = false;
+  bool shards_parameters = false;
 };
 
 /// Collective. The ranks first agree on `launch`, which must describe `shape`.

@@ -2,13 +2,15 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <optional>
 #include <unordered_map>
 #include <utility>
 #include <vector>
 
 namespace heddle {
 
-/// Predicts the transfers that a rank will want, from what it wanted the last times on the same occasion.
+/// Predicts the ranks' order of transfers: the one that they last negotiated on the same occasion, for as long as this
+/// rank keeps wanting what it wanted then.
 ///
 /// One exception to an established order, such as an evaluation after an epoch, does not unseat it. An order that keeps
 /// changing is not predicted at all, because a wrong prediction costs transfers.
@@ -20,25 +22,31 @@ class OrderMemory {
   /// Null if there is no good guess.
   [[nodiscard]] const Order* predict(std::uint64_t occasion) const {
     const auto entry = entries_.find(occasion);
-    return entry != entries_.end() && entry->second.confidence > 0 ? &entry->second.order : nullptr;
+    return entry != entries_.end() && entry->second.confidence > 0 ? &entry->second.negotiated : nullptr;
   }
 
-  void learn(std::uint64_t occasion, Order order) {
+  /// `negotiated` is empty if the ranks replayed an order instead.
+  void learn(std::uint64_t occasion, Order wanted, std::optional<Order> negotiated) {
     if (entries_.size() >= kMostOccasions && !entries_.contains(occasion)) entries_.clear();
     const auto [place, is_new] = entries_.try_emplace(occasion);
     Entry& entry = place->second;
-    if (is_new || entry.order == order) {
-      entry = {std::move(order), std::min(entry.confidence + 1, 2)};
-    } else if (--entry.confidence <= 0) {
-      entry = {std::move(order), 0};
+    if (is_new || entry.wanted == wanted) {
+      entry.confidence = std::min(entry.confidence + 1, 2);
+      if (negotiated) entry.negotiated = std::move(*negotiated);
+    } else if (--entry.confidence > 0) {
+      return;
+    } else {
+      entry = {};
     }
+    entry.wanted = std::move(wanted);
   }
 
  private:
   static constexpr std::size_t kMostOccasions = 256;
 
   struct Entry {
-    Order order;
+    Order wanted;
+    Order negotiated;
     int confidence = 0;
   };
 

@@ -32,7 +32,7 @@ class StopPoll final : RoundListener {
   void before_round(Notice& own) override { own.wants_to_stop = asked_; }
 
   void after_round(std::span<const Notice> all, RoundResult result) override {
-    // The ranks meet any other round at different points of their loops.
+    // In any other round the ranks are at different points of their loops, and would stop at different steps.
     if (result != RoundResult::kAgreed) return;
     stops_ = std::ranges::any_of(all, &Notice::wants_to_stop);
     is_fresh_ = true;

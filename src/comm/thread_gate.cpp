@@ -37,6 +37,14 @@ ThreadGate::Collective::~Collective() {
   --gate_->depth_;
 }
 
+ThreadGate::AutogradAccess::AutogradAccess(ThreadGate* gate) : gate_(gate) {
+  if (gate != nullptr) gate->admits_autograd_ = true;
+}
+
+ThreadGate::AutogradAccess::~AutogradAccess() {
+  if (gate_ != nullptr) gate_->admits_autograd_ = false;
+}
+
 ThreadGate::Forward::Forward(const ThreadGate& gate)
     : gate_(gate),
       outer_(innermost_forward),
@@ -55,8 +63,9 @@ const ThreadGate::Forward* ThreadGate::own_forward() const {
   return outermost;
 }
 
-// On an accelerator, autograd runs the caller's backward pass on a thread of its own.
-bool ThreadGate::belongs_to_another_thread() const { return last_caller_ != thread_number() && !in_backward_pass(); }
+bool ThreadGate::belongs_to_another_thread() const {
+  return last_caller_ != thread_number() && !(admits_autograd_ && in_backward_pass());
+}
 
 std::unique_lock<std::recursive_mutex> ThreadGate::admit_pass() {
   std::unique_lock lock(mutex_);

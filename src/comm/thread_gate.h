@@ -9,7 +9,7 @@ namespace heddle {
 /// Keeps a rank's threads from mixing their messages. A thread that makes a collective call has the job to itself. A
 /// forward pass that needs the other ranks may run on any thread, but throws if it overlaps with such a call.
 ///
-/// No thread ever waits for more than one transfer of another's, so the gate cannot deadlock with the program's locks.
+/// A thread waits only for another's exchange with the other ranks, never for the program's own code.
 class ThreadGate {
  public:
   /// Spans a collective call. Calls may nest. A null gate admits everything.
@@ -41,6 +41,18 @@ class ThreadGate {
     bool with_gradients_;
   };
 
+  /// While it lives, autograd's threads count as the caller. An accelerator's backward pass runs on one of those.
+  class AutogradAccess {
+   public:
+    explicit AutogradAccess(ThreadGate* gate);
+    ~AutogradAccess();
+    AutogradAccess(const AutogradAccess&) = delete;
+    AutogradAccess& operator=(const AutogradAccess&) = delete;
+
+   private:
+    ThreadGate* gate_;
+  };
+
   /// For a pass to hold while it communicates. Throws a `UsageError` if another thread is in a collective call, or has
   /// made one since this thread's forward began: the weights may have changed in between.
   [[nodiscard]] std::unique_lock<std::recursive_mutex> admit_pass();
@@ -57,6 +69,7 @@ class ThreadGate {
 
   std::recursive_mutex mutex_;
   int depth_ = 0;
+  std::atomic<bool> admits_autograd_ = false;
   std::atomic<std::uint64_t> calls_ = 0;
   std::atomic<std::uint64_t> last_caller_ = 0;
 };

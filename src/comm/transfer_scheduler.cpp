@@ -27,7 +27,16 @@ TransferScheduler::TransferScheduler(std::shared_ptr<Group> data, std::shared_pt
   agreement_.add_listener(*this);
 }
 
-TransferScheduler::~TransferScheduler() { agreement_.remove_listener(*this); }
+TransferScheduler::~TransferScheduler() {
+  agreement_.remove_listener(*this);
+  if (!backward_ || !backward_->abandoned) return;
+  try {
+    // The rest of that pass will never be played, and the other ranks may be waiting for it.
+    agreement_.monitor()->fail(
+        concat("rank ", data_->members()[data_->rank()], " threw: ", backward_->abandoned->second));
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): their wait then ends at the timeout
+  }
+}
 
 at::Tensor TransferScheduler::gather(const UnitShard& unit, GatherHint hint) {
   if (units_.group().size() == 1) return units_.gather(unit);
@@ -36,13 +45,13 @@ at::Tensor TransferScheduler::gather(const UnitShard& unit, GatherHint hint) {
   const auto withdraw = c10::make_scope_exit([this] {
     wanted_unit_ = 0;
     arrived_.reset();
-    propose(0);
+    withdraw_proposal();
   });
   if (!backward_ && (!recording_ || hint.follows_evaluation)) {
     end_recording();
-    recording_ = {mix(mix(hint.with_gradients ? kForward : kEvaluation, last_path_), unit.id)};
     play_until({});
-    propose(recording_->occasion);
+    recording_ = {mix(mix(hint.with_gradients ? kForward : kEvaluation, last_path_), unit.id)};
+    propose(recording_->occasion, kForward);
   }
   if (recording_ && hint.is_warming_up) recording_->is_typical = false;
   record(unit.id);
@@ -50,43 +59,46 @@ at::Tensor TransferScheduler::gather(const UnitShard& unit, GatherHint hint) {
   if (auto whole = play_until(unit.id)) return *whole;
   wanted_unit_ = unit.id;
   agreement_.meet();
-  return arrived_.defined() ? arrived_ : play_until(unit.id).value();
+  return arrived_.defined() ? arrived_ : play_until(unit.id).value();  // a proposal includes this gather
 }
 
 void TransferScheduler::agree_on_step(const Call& call) {
   if (units_.group().size() == 1) return;
   agreement_.catch_up();
-  end_recording();
   last_path_ = mix(last_path_, kAfterStep);  // so that each of several optimizers has an occasion of its own
-  const auto withdraw = c10::make_scope_exit([this] { propose(0); });
-  propose(last_path_);
+  const auto withdraw = c10::make_scope_exit([this] { withdraw_proposal(); });
+  propose(last_path_, kAfterStep);
   agreement_.agree(call);
-  recording_ = {last_path_};
+  recording_ = {last_path_, proposal_was_taken_};
 }
 
 bool TransferScheduler::agree_on_backward(const Call& call, std::uint64_t order) {
   if (agreement_.size() == 1) return true;
   agreement_.catch_up();
-  end_recording();
   const std::uint64_t occasion = mix(kBackward, order);
   const bool gathers = units_.has_ever_had_units() && units_.group().size() > 1;
-  const auto withdraw = c10::make_scope_exit([this] { propose(0); });
+  const auto withdraw = c10::make_scope_exit([this] { withdraw_proposal(); });
   if (gathers) {
-    propose(occasion);
-  } else if (replays_ && !had_call_in_backward_) {  // such a call would have the rest sent twice
+    propose(occasion, kBackward);
+  } else if (replays_ && !had_call_in_backward_) {
+    // Not if the last pass had a call inside it, which makes a replay send the remaining buckets twice.
     proposal_ = kEveryBucketInTurn;
   }
   had_call_in_backward_ = false;
   const std::vector<Facts> orders = agreement_.agree(call, {static_cast<std::int64_t>(order)});
-  const bool same_order = std::ranges::count(orders, orders.front()) == std::ssize(orders);
-  // A merged order has buckets that this occasion does not.
-  if (gathers && same_order) recording_ = {occasion};
-  return same_order;
+  if (gathers) recording_ = {occasion, proposal_was_taken_};
+  return std::ranges::count(orders, orders.front()) == std::ssize(orders);
 }
 
 void TransferScheduler::open_buckets(std::size_t count, SendBucket send) {
   backward_ = {std::move(send), count};
   const bool in_turn = agreement_.size() == 1 || (proposal_was_taken_ && committed_.empty());
+  // The order was learnt when the ranks' buckets merged to another list, so it does not fit this one.
+  const auto is_unknown_bucket = [&](const Transfer& next) { return next.code <= code_of_bucket(count); };
+  if (std::ranges::any_of(committed_, is_unknown_bucket)) {
+    committed_.clear();
+    if (recording_) recording_->is_replay = false;
+  }
   for (std::size_t position = 0; in_turn && position < count; ++position)
     committed_.push_back({code_of_bucket(position), nullptr});
 }
@@ -149,15 +161,13 @@ void TransferScheduler::catch_up() {
 }
 
 void TransferScheduler::before_round(Notice& own) {
-  if (own.call != 0) {
-    end_recording();
-    if (backward_ && !is_ending_backward_) had_call_in_backward_ = true;
-  }
+  if (own.call != 0 && backward_ && !is_ending_backward_) had_call_in_backward_ = true;
   play_until({});
   own.replay = proposal_;
   own.wanted_unit = wanted_unit_;
   if (!backward_) return;
   own.backward_failed = backward_->abandoned.has_value();
+  own.is_guest = own.is_guest && !own.backward_failed;  // whichever thread catches up does so for the job
   own.buckets_sent = static_cast<std::int32_t>(backward_->sent);
   own.buckets_ready = static_cast<std::int32_t>(backward_->ready);
 }
@@ -170,11 +180,13 @@ void TransferScheduler::after_round(std::span<const Notice> all, RoundResult res
   } else if (proposal_was_taken_) {
     committed_ = std::move(proposed_);
     is_replay_unstarted_ = result == RoundResult::kAgreed;
+    if (recording_ && result == RoundResult::kUndecided) recording_->is_replay = true;
   } else {
     commit_to_requests(all);
     if (wanted_unit_ != 0) arrived_ = play_until(wanted_unit_).value();
     play_until({});
   }
+  if (result != RoundResult::kUndecided) end_recording();
 }
 
 void TransferScheduler::commit_to_requests(std::span<const Notice> all) {
@@ -202,12 +214,15 @@ void TransferScheduler::commit_to_requests(std::span<const Notice> all) {
   }
 }
 
-void TransferScheduler::propose(std::uint64_t occasion) {
+void TransferScheduler::withdraw_proposal() {
   proposal_ = 0;
   proposed_.clear();
-  const OrderMemory::Order* order = replays_ && occasion != 0 ? memory_.predict(occasion) : nullptr;
+}
+
+void TransferScheduler::propose(std::uint64_t occasion, std::uint64_t kind) {
+  const OrderMemory::Order* order = replays_ ? memory_.predict(occasion) : nullptr;
   if (order == nullptr || order->empty()) return;
-  std::uint64_t print = occasion;
+  std::uint64_t print = kind;
   for (const std::int64_t code : *order) {
     // The list keeps the shard, so it can be played even if the program drops the model.
     proposed_.push_back({code, code > 0 ? units_.find(code) : nullptr});
@@ -218,12 +233,14 @@ void TransferScheduler::propose(std::uint64_t occasion) {
 }
 
 void TransferScheduler::record(std::int64_t code) {
-  if (recording_ && recording_->order.size() < kLongestOrder) recording_->order.push_back(code);
+  if (recording_ && recording_->wanted.size() < kLongestOrder) recording_->wanted.push_back(code);
 }
 
 void TransferScheduler::end_recording() {
-  if (recording_ && recording_->is_typical) memory_.learn(recording_->occasion, std::move(recording_->order));
-  recording_.reset();
+  auto recording = std::exchange(recording_, std::nullopt);
+  if (!recording || !recording->is_typical) return;
+  memory_.learn(recording->occasion, std::move(recording->wanted),
+                recording->is_replay ? std::nullopt : std::optional(std::move(recording->played)));
 }
 
 std::optional<at::Tensor> TransferScheduler::play_until(std::optional<std::int64_t> code) {
@@ -241,7 +258,8 @@ std::optional<at::Tensor> TransferScheduler::play_until(std::optional<std::int64
       pass.send(position, ready);
       if (ready && position == pass.sent) ++pass.sent;
     }
-    // Only now, so that a transfer which ran out of memory before it began is played again.
+    if (recording_ && recording_->played.size() < kLongestOrder) recording_->played.push_back(next.code);
+    // The transfer is removed only after it has run, so that one which failed to allocate is retried.
     const bool found = next.code == code;
     committed_.pop_front();
     if (found) return whole;

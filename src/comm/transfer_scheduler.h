@@ -87,10 +87,12 @@ class TransferScheduler final : RoundListener {
     std::optional<std::pair<Call, std::string>> abandoned = {};
   };
 
-  /// What this rank has wanted since an occasion.
+  /// What this rank has wanted since an occasion, and what all ranks have played.
   struct Recording {
     std::uint64_t occasion;
-    OrderMemory::Order order = {};
+    bool is_replay = false;
+    OrderMemory::Order wanted = {};
+    OrderMemory::Order played = {};
     bool is_typical = true;
   };
 
@@ -98,7 +100,9 @@ class TransferScheduler final : RoundListener {
   void before_round(Notice& own) override;
   void after_round(std::span<const Notice> all, RoundResult result) override;
 
-  void propose(std::uint64_t occasion);
+  /// Only proposals of one `kind` can match.
+  void propose(std::uint64_t occasion, std::uint64_t kind);
+  void withdraw_proposal();
   void commit_to_requests(std::span<const Notice> all);
   void record(std::int64_t code);
   void end_recording();

@@ -35,7 +35,8 @@ class Transport {
   [[nodiscard]] const CommContext& context() const { return context_; }
   [[nodiscard]] const std::string& name() const { return name_; }
 
-  /// Means that the network may carry in 16 bits: in place, and of this rank's part.
+  /// Averages gradients, which the network may round to 16 bits. The first form works in place; the second keeps only
+  /// this rank's shard.
   void average_gradients(const at::Tensor& gradients);
   void average_gradients(const at::Tensor& own, const at::Tensor& all);
 

@@ -23,6 +23,7 @@ constexpr auto kBlockedAfter = 1500ms;
 constexpr auto kLongestGap = 500ms;
 // News that a rank on another host has left may overtake its last data, which takes another connection.
 constexpr auto kNewsDelay = 3s;
+constexpr auto kLastTransferGrace = 20s;
 
 std::string skipped_transfers(const JobBoard& board, int rank) {
   return concat(board.name_of(rank), " left a collective call before it had sent its data, probably on an exception ",
@@ -45,7 +46,7 @@ WaitPolicy WaitMonitor::policy_for(const std::vector<int>& members) {
   return {.may_spin = [this, core_each] { return core_each && !queue_->in_background(); },
           .check =
               [this, members](std::optional<int> late, std::chrono::milliseconds waited) {
-                check(late ? std::optional(members[*late]) : late, waited);
+                check(members, late ? std::optional(members[*late]) : late, waited);
               }};
 }
 
@@ -97,28 +98,26 @@ void WaitMonitor::throw_out_of_step(int rank) {
 }
 
 void WaitMonitor::require_present(std::span<const int> ranks) {
-  for (const int rank : ranks) {
-    if (!failure_) failure_ = board_.why_not_coming(rank);
-  }
+  if (!failure_) failure_ = why_not_all_are_coming(ranks);
   if (failure_) throw_failure();
 }
 
 void WaitMonitor::require_members_in_step() {
   for (const int member : members_) {
-    // That round cannot end without this rank, so the member will never make this transfer.
+    // A member is in the next round, with fewer transfers. That round needs this rank, so the member will never send.
     const Wait theirs = board_.wait_of(member);
     if (theirs.group == group_ && theirs.rounds > rounds_ && theirs.transfers < transfers_) throw_out_of_step(member);
   }
 }
 
-std::optional<std::string> WaitMonitor::why_not_all_are_coming() const {
-  for (const int member : members_) {
+std::optional<std::string> WaitMonitor::why_not_all_are_coming(std::span<const int> ranks) const {
+  for (const int member : ranks) {
     if (auto reason = board_.why_not_coming(member)) return reason;
   }
   return std::nullopt;
 }
 
-void WaitMonitor::check(std::optional<int> late, std::chrono::milliseconds waited) {
+void WaitMonitor::check(std::span<const int> peers, std::optional<int> late, std::chrono::milliseconds waited) {
   if (const auto failure = board_.failure()) throw CommunicationError(failure->text);
   if (const auto reason = late ? board_.why_not_coming(*late) : std::nullopt) {
     throw CommunicationError(*reason);
@@ -130,9 +129,11 @@ void WaitMonitor::check(std::optional<int> late, std::chrono::milliseconds waite
   LongWait& wait = wait_ ? *wait_ : wait_.emplace(LongWait{now - waited});
   if (const auto gap = now - std::exchange(last_check_, now); gap > kLongestGap) wait.start += gap - kLongestGap;
   if (waited >= context_.timeout && now - wait.start >= context_.timeout) time_out(late);
-  if (const auto reason = kind_ != Kind::kTransfer ? why_not_all_are_coming() : std::nullopt) {
+  if (const auto reason = why_not_all_are_coming(peers)) {
     if (!wait.saw_a_member_gone) wait.saw_a_member_gone = now;
-    if (now - *wait.saw_a_member_gone > kNewsDelay) throw CommunicationError(*reason);
+    // A rank that has done its part of a long transfer may leave well before this one has finished.
+    const auto grace = kind_ == Kind::kTransfer ? kNewsDelay + kLastTransferGrace : kNewsDelay;
+    if (now - *wait.saw_a_member_gone > grace) throw CommunicationError(*reason);
   }
   if (now - wait.start < kWorthPosting) return;
   if (kind_ == Kind::kTransfer) require_members_in_step();
@@ -185,7 +186,7 @@ void WaitMonitor::warn() const {
 
 std::string WaitMonitor::explain(const NetworkError& error) {
   for (const auto start = Clock::now(); Clock::now() - start < kNewsDelay; std::this_thread::sleep_for(10ms)) {
-    if (auto reason = why_not_all_are_coming()) return std::move(*reason);
+    if (auto reason = why_not_all_are_coming(members_)) return std::move(*reason);
   }
   // The ranks on this host that wait for this one would not hear of it otherwise.
   std::string text = concat(board_.name_of(board_.own_rank()), " lost a connection to another rank: ", error.what());

@@ -37,7 +37,7 @@ class WaitMonitor {
   void set_call(const Call& call) { call_ = call; }
   void run(Kind kind, c10::function_ref<void()> operation);
 
-  /// How many this rank has begun. Every rank makes the same transfers between two rounds, so these tag each of both.
+  /// The rounds and transfers that this rank has begun. Comparing them between ranks reveals a skipped transfer.
   [[nodiscard]] std::uint64_t rounds() const { return rounds_; }
   [[nodiscard]] std::uint64_t transfers() const { return transfers_; }
 
@@ -60,12 +60,12 @@ class WaitMonitor {
     bool warned = false;
   };
 
-  /// `late` is a global rank.
-  void check(std::optional<int> late, std::chrono::milliseconds waited);
+  /// `peers` take part in the operation. They and `late` are global ranks.
+  void check(std::span<const int> peers, std::optional<int> late, std::chrono::milliseconds waited);
   void require_members_in_step();
   /// The cause behind a broken connection.
   std::string explain(const NetworkError& error);
-  [[nodiscard]] std::optional<std::string> why_not_all_are_coming() const;
+  [[nodiscard]] std::optional<std::string> why_not_all_are_coming(std::span<const int> ranks) const;
   [[noreturn]] void throw_failure() const;
   [[noreturn]] void time_out(std::optional<int> late) const;
   void post(LongWait& wait);

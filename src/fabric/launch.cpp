@@ -124,7 +124,7 @@ Fabric launch(Options options) {
   const int data_ranks = data_ranks_of(options, ranks);
   JobConfig config = resolve_config(options, data_ranks);
   const MeshShape shape{options.tensor_parallel, shard_size_of(options, config.sharding, data_ranks),
-                        options.sync_batch_norm};
+                        options.sync_batch_norm, config.sharding.shards_parameters()};
 
   const Membership member =
       join_job(cluster, local_size, timeouts, [&] { return exchange_through_torchrun(cluster, timeouts.timeout); });

@@ -45,7 +45,7 @@ class WholeGradients final : public GradientStore {
       if (!held_[index] && !reduced_) window_at(index).zero_();
     }
     reduced_ = true;
-    // The ranks that sent their gradients earlier hold that average too, so it survives another averaging.
+    // If this rank sent zeros earlier, the others hold that partial average. With it here too, averaging preserves it.
     keep_for_current_stream(earlier_average_);
     if (earlier_average_.defined()) flat_.add_(std::exchange(earlier_average_, {}));
     group_->average_gradients(flat_);

@@ -35,7 +35,7 @@ class LossScaler {
 
   /// Notes an optimizer's step, with a bool scalar. On the CPU it throws if overflows have no prospect of ending.
   void note_step(const at::Tensor& overflowed);
-  /// Whether that news has come from an accelerator, which brings it later, and not to every rank at once.
+  /// Whether the device has reported an overflow at the smallest scale. Ranks may see that report in different steps.
   [[nodiscard]] bool is_known_to_be_exhausted();
   [[noreturn]] static void throw_exhausted();
   /// As `note_step`, for gradients that were thrown away without a step.

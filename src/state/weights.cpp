@@ -30,6 +30,14 @@ std::map<std::string, LocalShard> shards_of(const torch::nn::Module* model) {
   return shards;
 }
 
+bool is_in_parts(const torch::nn::Module* model, const Mesh& mesh) {
+  const bool may_be_sharded = mesh.scheduler->units().has_ever_had_units();
+  return model != nullptr && std::ranges::any_of(model->parameters(), [&](const at::Tensor& tensor) {
+           const Parameter* parameter = Parameter::of(tensor);
+           return parameter != nullptr && (may_be_sharded || parameter->divided);
+         });
+}
+
 void require_same_tensors(const std::map<std::string, LocalShard>& from, const std::map<std::string, LocalShard>& to) {
   std::vector<std::string> problems;
   for (const auto& [name, shard] : from) {
@@ -119,7 +127,7 @@ Mismatches load_model_weights(Group& world, const std::filesystem::path& path, c
 
 void copy_model_weights(const Mesh& mesh, const torch::nn::Module* from, const torch::nn::Module* to, CallSite site) {
   // Between whole models the copy is local, and any thread may make it.
-  const bool may_communicate = mesh.tensor->size() > 1 || mesh.scheduler->units().has_ever_had_units();
+  const bool may_communicate = is_in_parts(from, mesh) || is_in_parts(to, mesh);
   const ThreadGate::Collective turn(may_communicate ? mesh.world->gate() : nullptr);
   const auto sources = shards_of(from);
   const auto targets = shards_of(to);

@@ -17,6 +17,8 @@ void run_backward(detail::Runtime& job, const at::Tensor& loss, BackwardOptions 
   const Call call{"backward in its loader's epoch " + std::to_string(job.data_order.epoch), site};
   const BackwardFacts own = job.verdict.before_backward(loss, options.sync);
   const BackwardFacts all = job.models.backward(loss, own, options.sync, call, [&] {
+    // On the CPU backward runs on this thread, so any other thread in autograd is not part of it.
+    const ThreadGate::AutogradAccess access(job.device.is_cpu() ? nullptr : job.mesh.world->gate());
     if (const LossScaler* scaler = job.verdict.scaler()) {
       scaler->backward(loss, options.retain_graph, job.models.parameters());
     } else {

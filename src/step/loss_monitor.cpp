@@ -45,6 +45,14 @@ void LossMonitor::forget_step() {
   if (std::exchange(suspects_step_, false) && is_on_device()) in_step_.zero_();
 }
 
+void LossMonitor::forget_step_unless(const at::Tensor& gradients_remain) {
+  if (has_streams(gradients_remain.device())) {
+    in_step_.masked_fill_(~gradients_remain, 0);
+  } else if (!gradients_remain.item<bool>()) {
+    forget_step();
+  }
+}
+
 const at::Tensor& LossMonitor::compare_on_device(CallSite site) {
   mesh_.data->all_reduce(in_step_, Reduce::kMax);
   // If the job is to stop, no later step may change the weights before it has.
@@ -57,7 +65,8 @@ void LossMonitor::end_step(std::optional<int> non_finite_on, CallSite site) {
   ++steps_;
   forget_step();
   if (!non_finite_on) return;
-  // On a device, one rank has heard of an earlier step, so all may as well wait.
+  // On a device, some rank has learnt of a bad loss in an earlier step. Each waits for its own copy, to report
+  // together.
   is_on_device() ? settle() : report(*non_finite_on, steps_, site);
 }
 

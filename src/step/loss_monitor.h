@@ -30,8 +30,8 @@ class LossMonitor {
   std::optional<int> inspect(const at::Tensor& loss);
   /// Whether a loss since the last synced backward pass was not finite, or on a device, may have been.
   [[nodiscard]] bool suspects_step() const { return suspects_step_; }
-  /// Forgets those losses, because their gradients are gone.
-  void forget_step();
+  /// Forgets those losses, unless their gradients remain. It takes a bool scalar on any device.
+  void forget_step_unless(const at::Tensor& gradients_remain);
 
   /// After a synced backward pass on a device: compares the ranks' losses. Collective, once the ranks have agreed.
   /// Returns a float scalar that is above 0 if one was not finite, or if an earlier one is about to stop the job.
@@ -48,6 +48,7 @@ class LossMonitor {
     CallSite site;
   };
 
+  void forget_step();
   void report(int rank, std::int64_t step, CallSite site) const;
   /// Drops the findings of finite losses that have arrived, or with `waits`, all of them. Returns the rank in the next
   /// finding, if that has arrived too.

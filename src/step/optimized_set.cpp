@@ -74,31 +74,28 @@ at::Tensor OptimizedSet::find_overflow(bool agreed) const {
   return found;
 }
 
-std::optional<std::vector<at::Tensor>> OptimizedSet::undecided_gradients() const {
+at::Tensor OptimizedSet::gradients_remain() const {
   std::vector<at::Tensor> gradients;
   for (const auto& parameter : parameters_) {
     const at::Tensor& gradient = parameter->tensor.grad();
     if (!gradient.defined()) continue;
     const std::optional<bool> zeroed = parameter->bucket->gradients->was_zeroed(*parameter);
-    if (zeroed == false) return std::nullopt;
+    if (zeroed == false) return at::scalar_tensor(true, at::kBool);
     if (zeroed) continue;
     at::Tensor values = gradient.is_sparse() ? gradient._values() : gradient;
     if (values.numel() > 0) gradients.push_back(std::move(values));
   }
-  return gradients;
-}
-
-at::Tensor OptimizedSet::gradients_remain() const {
-  const auto gradients = undecided_gradients();
-  if (!gradients || gradients->empty()) return at::scalar_tensor(!gradients, at::kBool);
+  if (gradients.empty()) return at::scalar_tensor(false, at::kBool);
   const at::NoGradGuard no_grad;
-  return (at::stack(at::_foreach_norm(*gradients, 1)) != 0).any();  // a NaN is not 0 either
+  return (at::stack(at::_foreach_norm(gradients, 1)) != 0).any();  // a NaN is not 0 either
 }
 
-bool OptimizedSet::gradients_are_gone(bool reads_values) const {
-  if (reads_values) return !gradients_remain().item<bool>();
-  const auto gradients = undecided_gradients();
-  return gradients && gradients->empty();
+std::uint64_t OptimizedSet::gradient_versions() const {
+  std::uint64_t sum = 0;
+  for (const auto& parameter : parameters_) {
+    if (parameter->tensor.grad().defined()) sum += version_of(parameter->tensor.grad()) + 1;
+  }
+  return sum;
 }
 
 }  // namespace heddle

@@ -3,7 +3,6 @@
 #include <torch/optim/optimizer.h>
 
 #include <memory>
-#include <optional>
 #include <span>
 #include <vector>
 
@@ -41,13 +40,10 @@ class OptimizedSet {
   /// A bool scalar: false if every gradient is undefined or zero, as after either kind of `zero_grad`. It is on the
   /// host unless that takes a look at values on the device.
   [[nodiscard]] at::Tensor gradients_remain() const;
-  /// The opposite, on the host. Without `reads_values`, a gradient that might be zero counts as there.
-  [[nodiscard]] bool gradients_are_gone(bool reads_values) const;
+  /// Changes whenever a whole gradient is written, set or reset.
+  [[nodiscard]] std::uint64_t gradient_versions() const;
 
  private:
-  /// The gradients that only their values can tell from zeroed ones. Empty if some other gradient is known to remain.
-  [[nodiscard]] std::optional<std::vector<at::Tensor>> undecided_gradients() const;
-
   const DataParallel& models_;
   c10::Device device_;
   std::vector<TensorId> listed_;

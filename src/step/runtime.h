@@ -44,11 +44,11 @@ struct Runtime {
   c10::Device device;
   PrecisionPolicy policy;
   Mesh mesh;
+  /// Set by `launch`. It outlives the models, whose prefetches may still be taking rounds.
+  std::optional<StopPoll> stop_poll;
   checkpoint::BackgroundSaver background_saver;
   DataParallel models;
   StepVerdict verdict;
-  /// Set by `launch`.
-  std::optional<StopPoll> stop_poll;
   DataOrder data_order;
   std::int64_t backward_passes = 0;
   /// Synced backward passes, with those before a loaded checkpoint.

@@ -46,14 +46,19 @@ void StepVerdict::forget_if_discarded(Entry& entry) {
   entry.non_finite.keep_if(remain);
 }
 
+void StepVerdict::forget_discarded_accumulation() {
+  const OptimizedSet all = all_parameters();
+  // On a device every accumulated pass comes here, and should not read gradients that nothing has touched.
+  const bool untouched = !models_.sharding().shards_gradients() && all.gradient_versions() == accumulated_versions_;
+  if (!untouched || accumulated_versions_ == 0) losses_.forget_step_unless(all.gradients_remain());
+}
+
 BackwardFacts StepVerdict::before_backward(const at::Tensor& loss, bool sync) {
   std::erase_if(entries_, [](const auto& entry) { return entry.expired(); });
   for (const auto& entry : entries_) forget_if_discarded(*entry.lock());
-  // On a device, looking at the values would cost every accumulated pass a read of all gradients.
-  if (losses_.suspects_step() && all_parameters().gradients_are_gone(/*reads_values=*/!losses_.is_on_device()))
-    losses_.forget_step();
+  if (losses_.suspects_step()) forget_discarded_accumulation();
 
-  // Either alarm reaches the other ranks with the gradients, so that all stop in the same step.
+  // A non-finite loss or an exhausted scale is sent in the round that ends backward, so all ranks stop in one step.
   BackwardFacts own{.non_finite_on = losses_.inspect(loss),
                     .next_transfers = sync ? mix(scaler_ ? entries_.size() : 0, 1) : 0};
   if (scaler_) {
@@ -65,7 +70,10 @@ BackwardFacts StepVerdict::before_backward(const at::Tensor& loss, bool sync) {
 
 void StepVerdict::after_backward(const BackwardFacts& all, bool sync, CallSite site) {
   if (scaler_ && all.non_finite_on) LossScaler::throw_exhausted();
-  if (!sync) return;
+  if (!sync) {
+    if (losses_.suspects_step()) accumulated_versions_ = all_parameters().gradient_versions();
+    return;
+  }
   const bool agreed = all.next_transfers.has_value();
   if (scaler_) return judge_overflows(agreed);
 
@@ -77,7 +85,7 @@ void StepVerdict::after_backward(const BackwardFacts& all, bool sync, CallSite s
     for (const auto& held : entries_) {
       Entry& entry = *held.lock();
       entry.non_finite.raise();
-      entry.had_gradients = !entry.parameters.gradients_are_gone(/*reads_values=*/true);
+      entry.had_gradients = entry.parameters.gradients_remain().item<bool>();
     }
   }
   losses_.end_step(all.non_finite_on, site);  // last, as it may throw and the program may still step

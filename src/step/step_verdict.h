@@ -53,6 +53,7 @@ class StepVerdict {
 
  private:
   void forget_if_discarded(Entry& entry);
+  void forget_discarded_accumulation();
   void judge_overflows(bool agreed);
   [[nodiscard]] OptimizedSet all_parameters() const;
 
@@ -61,6 +62,7 @@ class StepVerdict {
   std::optional<LossScaler> scaler_;
   LossMonitor losses_;
   std::vector<std::weak_ptr<Entry>> entries_;
+  std::uint64_t accumulated_versions_ = 0;  // of all gradients, after the last pass that was not synced
 };
 
 }  // namespace heddle

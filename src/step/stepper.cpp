@@ -26,6 +26,12 @@ struct Stepper::State {
   int steps_taken = 0;
   std::optional<std::int64_t> passes_at_last_step = {};  // empty once the count has been found wrong
 
+  /// With whole, undivided parameters a step is local, and several optimizers may step on several threads.
+  [[nodiscard]] ThreadGate::Collective take_turn() const {
+    const bool communicates = runtime->config.sharding.shards_optimizer() || runtime->mesh.tensor->size() > 1;
+    return ThreadGate::Collective(communicates ? runtime->mesh.world->gate() : nullptr);
+  }
+
   /// Takes in the optimizer's parameters, if they have changed.
   void refresh(torch::optim::Optimizer& optimizer) const {
     OptimizedSet& parameters = verdict->parameters;
@@ -47,6 +53,7 @@ struct Stepper::State {
     const at::AutoGradMode with_gradients(true);
     at::Tensor loss = closure();
     if (!loss.defined() || runtime->mesh.world->size() == 1) return loss;
+    const auto turn = runtime->take_turn();
     Leaves leaves{{loss}, {}};
     all_reduce(*runtime->mesh.world, leaves, Reduce::kMean, {});
     return std::get<at::Tensor>(leaves.values[0]);
@@ -55,6 +62,7 @@ struct Stepper::State {
   /// Readies the gradients for an update. False if they overflowed, or come from a loss that was not finite. Unless it
   /// `must_know`, it may leave that to the device.
   bool prepare_gradients(torch::optim::Optimizer& optimizer, bool must_know) {
+    const auto turn = take_turn();
     refresh(optimizer);
     verdict->parameters.require_synced("step");
     runtime->verdict.decide(*verdict, must_know);
@@ -68,8 +76,8 @@ struct Stepper::State {
     return true;
   }
 
-  /// Only fused kernels can skip by themselves. For the others, a job that is about to stop needs no more than finite
-  /// weights.
+  /// Only fused kernels can skip on the device. Other optimizers get zeroed gradients, which is enough only if a loss
+  /// that is not finite ends the job.
   [[nodiscard]] bool device_can_decide() const {
     if (runtime->models.optimizer_device() != runtime->device) return false;
     return fused_step != nullptr || !runtime->verdict.tolerates_skips();
@@ -111,7 +119,6 @@ struct Stepper::State {
 
 Stepper::Stepper(const std::shared_ptr<Runtime>& runtime, torch::optim::Optimizer& optimizer,
                  const std::type_info& type, OptimizerOptions options) {
-  const auto turn = runtime->take_turn();
   const bool elementwise = is_stock_elementwise(type) || (options.elementwise && !is_lbfgs(optimizer));
   state_ = std::make_unique<State>(State{.runtime = runtime,
                                          .verdict = runtime->verdict.add_optimizer(),
@@ -119,6 +126,7 @@ Stepper::Stepper(const std::shared_ptr<Runtime>& runtime, torch::optim::Optimize
                                          .elementwise = elementwise,
                                          .passes_at_last_step = runtime->backward_passes});
   if (const auto& declared = runtime->config.deepspeed.optimizer) check_against_declared(optimizer, *declared);
+  const auto turn = state_->take_turn();
   state_->refresh(optimizer);
 }
 
@@ -129,7 +137,6 @@ Stepper::~Stepper() = default;
 torch::Tensor Stepper::step(torch::optim::Optimizer& optimizer, const Closure& closure,
                             const std::function<torch::Tensor(Closure)>& own_step) try {
   State& state = *state_;
-  const auto turn = state.runtime->take_turn();
   const TimedPhase timed(state.runtime->timeline(), Phase::kOptimizer);
   ++state.steps_attempted;
   state.verdict->last_step_skipped.lower();
@@ -155,6 +162,7 @@ torch::Tensor Stepper::step(torch::optim::Optimizer& optimizer, const Closure& c
 
   at::Tensor loss = closure ? state.evaluate(closure) : at::Tensor();
   const NoAutocastGuard no_autocast;
+  const auto turn = state.take_turn();  // not for the closure, whose forward may use other threads
   state.check_accumulation();
   if (!state.prepare_gradients(optimizer, !state.device_can_decide())) return loss;
   const auto update = [&] {

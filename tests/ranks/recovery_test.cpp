@@ -159,8 +159,6 @@ TEST(DiscardedGradients, OfAnAccumulationWithANonFinitePassLetTheNextStepBeTaken
   }
 }
 
-HEDDLE_NEEDS(DiscardedUnsyncedGradients, kCpu);
-
 TEST(DiscardedUnsyncedGradients, OfANonFiniteLossLetTheNextStepBeTaken) {
   for (const std::string response : {"skip", "stop"}) {
     for (const bool set_to_none : {true, false}) {

@@ -110,6 +110,28 @@ TEST(Rounds, AreFewAgainAfterOneRankHasGatheredInAnotherOrder) {
   EXPECT_TRUE(towers.match());
 }
 
+TEST(Rounds, AreFewWhenEachRankKeepsToAPathOfItsOwn) {
+  TwoTowers towers(6);
+  towers.model.unwrap()->recomputes = towers.fabric.is_global_zero();
+  for (int step = 0; step < 2; ++step) towers.step();
+  EXPECT_LE(towers.rounds_of_a_step(), 4);
+  EXPECT_TRUE(towers.match());
+}
+
+TEST(Rounds, EndWithTheCauseWhenARankDropsTheJobAfterItsBackwardThrew) {
+  {
+    TwoTowers towers(6);
+    towers.step();
+    if (towers.fabric.global_rank() == 1) {
+      towers.model.unwrap()->on_gradient = [] { throw std::runtime_error("the sensor is unplugged"); };
+    }
+    EXPECT_TRUE(throws<std::runtime_error>([&] { towers.step(); }, {"the sensor is unplugged"}));
+  }
+  launch_job().barrier();
+}
+
+HEDDLE_NEEDS(Rounds.EndWithTheCauseWhenARankDropsTheJobAfterItsBackwardThrew, kCpu);
+
 TEST(Rounds, ACallInTheMiddleOfBackwardLosesNoGradient) {
   TwoTowers towers(6);
   for (int step = 0; step < 3; ++step) towers.step();

@@ -69,7 +69,7 @@ void Residency::drop(Entry& entry) noexcept {
 
 bool Residency::make_room(std::size_t bytes) {
   largest_bytes_ = std::max(largest_bytes_, bytes);
-  // Two of the largest, and some of the small ones that all layers use, which therefore go last.
+  // The budget is two of the largest units, plus an eighth for small shared ones, which are evicted last.
   const std::size_t budget = (2 * largest_bytes_) + (largest_bytes_ / 8);
   const auto keep_order = [this](const Entry* entry) {
     return std::tuple(entry->pins > 0, is_small(*entry), entry->last_use);
