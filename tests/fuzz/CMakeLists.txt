@@ -17,7 +17,7 @@ set(sanitizers -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all)
 file(GLOB sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/checkpoint/format/*.cpp)
 set(avx2 ${PROJECT_SOURCE_DIR}/src/checkpoint/format/checksum_avx2.cpp)
 list(REMOVE_ITEM sources ${avx2})
-heddle_write_unit(${CMAKE_CURRENT_BINARY_DIR}/format.cpp ${sources})
+heddle_write_unit(${CMAKE_CURRENT_BINARY_DIR}/format.cpp ${sources} ${PROJECT_SOURCE_DIR}/src/base/bounded_json.cpp)
 foreach(source ${CMAKE_CURRENT_BINARY_DIR}/format.cpp ${avx2} ${CMAKE_CURRENT_SOURCE_DIR}/parsers.cpp)
   cmake_path(GET source STEM name)
   add_custom_command(

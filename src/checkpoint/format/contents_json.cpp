@@ -81,13 +81,19 @@ Json json_of(const Contents& contents) {
   return json;
 }
 
-Contents contents_of(const Json& json) {
-  Contents contents;
-  for (const auto& [key, tensor] : object_of(json.at("tensors"))) contents.tensors[key] = tensor_of(tensor);
-  for (const auto& [key, value] : object_of(json.at("values"))) contents.values[key] = scalar_of(value);
-  for (const auto& [alias, key] : object_of(json.at("aliases"))) contents.aliases[alias] = key.get<std::string>();
-  for (const Json& key : array_of(json.at("absent"))) contents.absent.insert(key.get<std::string>());
-  return contents;
+bool add_entry(Contents& contents, std::string_view section, const std::string& key, const Json& value) {
+  if (section == "tensors") {
+    contents.tensors[key] = tensor_of(value);
+  } else if (section == "values") {
+    contents.values[key] = scalar_of(value);
+  } else if (section == "aliases") {
+    contents.aliases[key] = value.get<std::string>();
+  } else if (section == "absent") {
+    contents.absent.insert(value.get<std::string>());
+  } else {
+    return false;
+  }
+  return true;
 }
 
 std::string to_hex(std::uint64_t number) {

@@ -3,12 +3,13 @@
 #include <string>
 #include <string_view>
 
-#include "checkpoint/format/bounded_json.h"
+#include "checkpoint/format/json_fields.h"
 
 namespace heddle::checkpoint {
 
 Json json_of(const Contents& contents);
-Contents contents_of(const Json& json);
+/// Adds one member of `section`, which is a field of the contents such as "tensors". False for any other field.
+bool add_entry(Contents& contents, std::string_view section, const std::string& key, const Json& value);
 
 /// Sixteen lower-case digits.
 std::string to_hex(std::uint64_t number);

@@ -1,9 +1,11 @@
 #include "checkpoint/format/manifest.h"
 
 #include <algorithm>
+#include <charconv>
 #include <limits>
+#include <optional>
+#include <utility>
 
-#include "checkpoint/format/bounded_json.h"
 #include "checkpoint/format/checksum.h"
 #include "checkpoint/format/contents_json.h"
 
@@ -19,8 +21,34 @@ int int_of(const Json& json) {
   return json.get<int>();
 }
 
-Manifest manifest_of(const Json& root) {
-  Manifest manifest{count_of(root.at("saved_at")), int_of(root.at("world_size")), int_of(root.at("tensor_parallel"))};
+/// The value of one of the fields that every version has at its start.
+std::optional<std::int64_t> number_in_head(std::string_view text, std::string_view field) {
+  const std::string_view head = text.substr(0, kManifestHeadBytes);
+  const std::string label = concat('"', field, "\":");
+  const std::size_t at = head.find(label);
+  if (at == std::string_view::npos) return std::nullopt;
+  std::int64_t number = 0;
+  const auto read = std::from_chars(head.data() + at + label.size(), head.data() + head.size(), number);
+  return read.ec == std::errc() ? std::optional(number) : std::nullopt;
+}
+
+/// Moves the contents into `manifest` as they are parsed, and returns the rest. There may be millions of entries, which
+/// as JSON values would take several times the memory.
+Json parse_contents_into(Manifest& manifest, std::string_view text) {
+  Contents own;
+  return parse_object(text, kMostManifestBytes, [&](std::span<const std::string> path, const Json& value) {
+    if (path[0] == "common") return path.size() == 3 && add_entry(manifest.common, path[1], path[2], value);
+    if (path[0] != "ranks") return false;
+    if (path.size() != 2) return path.size() == 4 && add_entry(own, path[2], path[3], value);
+    manifest.by_rank[int_of(value.at("rank"))] = std::exchange(own, {});
+    return true;
+  });
+}
+
+void read_fields_into(Manifest& manifest, const Json& root) {
+  manifest.saved_at = count_of(root.at("saved_at"));
+  manifest.world_size = int_of(root.at("world_size"));
+  manifest.tensor_parallel = int_of(root.at("tensor_parallel"));
   for (const Json& entry : array_of(root.at("files"))) {
     DataFile file{entry.at("name").get<std::string>(), static_cast<std::uint64_t>(count_of(entry.at("bytes")))};
     require_plain_name(file.name);
@@ -32,9 +60,6 @@ Manifest manifest_of(const Json& root) {
     manifest.files.push_back(std::move(file));
   }
   for (const Json& key : array_of(root.at("models"))) manifest.models.insert(key.get<std::string>());
-  manifest.common = contents_of(root.at("common"));
-  for (const Json& own : array_of(root.at("ranks"))) manifest.by_rank[int_of(own.at("rank"))] = contents_of(own);
-  return manifest;
 }
 
 void require_whole(const std::string& key, const StoredTensor& tensor, std::span<const DataFile> files) {
@@ -72,7 +97,7 @@ void merge_into(Contents& contents, Contents share, std::size_t first_file) {
 }  // namespace
 
 bool looks_like_manifest(std::string_view text) {
-  return text.substr(0, 200).find(kFormatName) != std::string_view::npos;
+  return text.substr(0, kManifestHeadBytes).find(kFormatName) != std::string_view::npos;
 }
 
 std::string manifest_text(const Manifest& manifest) {
@@ -97,26 +122,31 @@ std::string manifest_text(const Manifest& manifest) {
 }
 
 Manifest parse_manifest(std::string_view text) {
+  const bool intact = text.starts_with(kBeforeChecksum) && text.size() > kChecksumEnd &&
+                      text.substr(kBeforeChecksum.size(), 16) == to_hex(checksum_of(text.substr(kChecksumEnd)));
+  if (const auto version = number_in_head(text, "version"); looks_like_manifest(text) && version > kFormatVersion) {
+    const std::string problem =
+        concat("it has format version ", *version, ", and this Heddle reads up to version ", kFormatVersion);
+    if (intact) throw CheckpointError(problem + ". Use a newer Heddle");
+    malformed(problem, ". Its checksum is wrong too");
+  }
   return reading_json([&] {
-    const Json root = parse_object(text);
+    Manifest manifest;
+    const Json root = parse_contents_into(manifest, text);
     if (root.at("format").get<std::string>() != kFormatName) malformed("it is not the manifest of a Heddle checkpoint");
-    const bool intact = text.starts_with(kBeforeChecksum) && text.size() > kChecksumEnd &&
-                        text.substr(kBeforeChecksum.size(), 16) == to_hex(checksum_of(text.substr(kChecksumEnd)));
-    if (const std::int64_t version = count_of(root.at("version")); version > kFormatVersion) {
-      const std::string problem =
-          concat("it has format version ", version, ", and this Heddle reads up to version ", kFormatVersion);
-      if (intact) throw CheckpointError(problem + ". Use a newer Heddle");
-      malformed(problem, ". Its checksum is wrong too");
-    }
     if (!intact) malformed("it does not match its checksum, so it is damaged or was edited");
-    Manifest manifest = manifest_of(root);
+    read_fields_into(manifest, root);
     require_whole(manifest);
     return manifest;
   });
 }
 
 Manifest parse_partial_manifest(std::string_view text) {
-  return reading_json([&] { return manifest_of(parse_object(text)); });
+  return reading_json([&] {
+    Manifest manifest;
+    read_fields_into(manifest, parse_contents_into(manifest, text));
+    return manifest;
+  });
 }
 
 void require_whole(const Manifest& manifest) {

@@ -12,6 +12,8 @@ namespace heddle::checkpoint {
 
 inline constexpr int kFormatVersion = 1;
 inline constexpr const char* kManifestName = "manifest.json";
+/// A manifest of any version says within this many bytes what it is and when it was saved.
+inline constexpr std::size_t kManifestHeadBytes = 200;
 inline constexpr std::uint64_t kBlockBytes = std::uint64_t{8} << 20;
 
 struct DataFile {

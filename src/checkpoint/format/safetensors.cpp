@@ -4,7 +4,7 @@
 #include <cstring>
 #include <utility>
 
-#include "checkpoint/format/bounded_json.h"
+#include "checkpoint/format/json_fields.h"
 
 namespace heddle::checkpoint {
 namespace {

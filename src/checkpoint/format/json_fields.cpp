@@ -1,29 +1,9 @@
-#include "checkpoint/format/bounded_json.h"
+#include "checkpoint/format/json_fields.h"
 
 namespace heddle::checkpoint {
-namespace {
 
-/// A pass of its own, because the parser's callback makes a large object take quadratic time.
-void require_shallow(std::string_view text) {
-  std::size_t depth = 0;
-  bool in_string = false;
-  for (std::size_t i = 0; i < text.size(); ++i) {
-    const char character = text[i];
-    if (in_string && character == '\\') ++i;
-    if (character == '"') in_string = !in_string;
-    if (in_string) continue;
-    if ((character == '}' || character == ']') && depth > 0) --depth;
-    if ((character == '{' || character == '[') && ++depth > kMostNesting) {
-      malformed("its JSON nests deeper than ", kMostNesting, " levels");
-    }
-  }
-}
-
-}  // namespace
-
-Json parse_object(std::string_view text) {
-  require_shallow(text);
-  Json json = Json::parse(text);
+Json parse_object(std::string_view text, std::size_t most_bytes, const TakeJson& take) {
+  Json json = parse_bounded_json(text, {.most_bytes = most_bytes, .most_nesting = kMostNesting}, take);
   object_of(json);
   return json;
 }
