@@ -11,7 +11,8 @@ struct SaveOptions {
   /// Returns once the state is copied. A failure is thrown by the next save, load or `finish_saving`, or fails the
   /// exit.
   bool background = false;
-  /// Afterwards removes all but this many of the checkpoints beside it whose names differ only in the last number.
+  /// Afterwards removes all but this many of the checkpoints beside it whose names differ only in the last number,
+  /// and in one that is labelled "epoch".
   std::optional<int> keep_last = {};
   /// Off refuses to save a parameter that holds an infinity or a NaN.
   bool allow_non_finite = false;

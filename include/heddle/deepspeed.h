@@ -17,7 +17,7 @@ struct DeepSpeedConfig {
   };
 
   /// `train_batch_size`, which is the product of the next two and the number of data ranks. If the file gives two of
-  /// the three, the third is worked out.
+  /// the three, the third is worked out. This or the next, with no other, means no accumulation.
   std::optional<std::int64_t> global_batch_size;
   /// `train_micro_batch_size_per_gpu`
   std::optional<std::int64_t> batch_size;

@@ -219,7 +219,8 @@ class Fabric {
   Mismatches load(const std::filesystem::path& path, const State& state, LoadOptions options = {},
                   CallSite site = CallSite::current());
 
-  /// The undamaged checkpoint in `folder` that was saved last, if any. Warns of each damaged one. Collective.
+  /// The undamaged checkpoint in `folder` that was saved last, if any. Warns of each that it passes over
+  /// because it is damaged or cannot be opened. Collective.
   [[nodiscard]] std::optional<std::filesystem::path> newest_checkpoint(const std::filesystem::path& folder,
                                                                        CallSite site = CallSite::current());
 

@@ -4,6 +4,7 @@
 #include <heddle/detail/forward.h>
 #include <torch/nn/module.h>
 
+#include <concepts>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -17,6 +18,23 @@ namespace detail {
 
 /// As `named_parameters`, but the tied weights of any `ScriptModule` in the model come once.
 torch::OrderedDict<std::string, torch::Tensor> parameters_of(const torch::nn::Module& model, bool recurse);
+
+/// Gives `torch::save` and `torch::load` of a set-up model one short error, in place of a list of every `<<` there is.
+/// These take a base class, so that an operator which the program has written for the model is the better match.
+struct RefusesArchives {
+  template <std::same_as<torch::serialize::OutputArchive> Output>
+  friend Output& operator<<(Output& archive, const RefusesArchives& /*model*/) {
+    static_assert(sizeof(Output) == 0,
+                  "torch::save cannot take a model that is set up: write fabric.save_weights(path, model).");
+    return archive;
+  }
+  template <std::same_as<torch::serialize::InputArchive> Input>
+  friend Input& operator>>(Input& archive, const RefusesArchives& /*model*/) {
+    static_assert(sizeof(Input) == 0,
+                  "torch::load cannot take a model that is set up: write fabric.load_weights(path, model).");
+    return archive;
+  }
+};
 
 }  // namespace detail
 
@@ -37,7 +55,7 @@ std::function<bool(const torch::nn::Module&)> units_of() {
 
 /// A model that `Fabric::setup` has placed on its device. A handle: copies share the model.
 template <class Impl>
-class Module : public detail::BracedForward<Module<Impl>, Impl> {
+class Module : public detail::BracedForward<Module<Impl>, Impl>, public detail::RefusesArchives {
   using Braced = detail::BracedForward<Module<Impl>, Impl>;
 
  public:

@@ -4,6 +4,7 @@
 
 #include <functional>
 #include <initializer_list>
+#include <set>
 #include <string>
 #include <type_traits>
 #include <utility>
@@ -53,6 +54,7 @@ class State {
   void transfer(detail::Archive& archive, const std::string& key) const;
 
   std::vector<Entry> entries_;
+  std::set<std::string> names_;  // empty until there are too many entries to search one by one
 };
 
 }  // namespace heddle

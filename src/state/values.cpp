@@ -4,6 +4,7 @@
 #include <heddle/state.h>
 
 #include <algorithm>
+#include <iterator>
 
 #include "compat/tensor.h"
 #include "state/archive.h"
@@ -12,6 +13,7 @@
 namespace heddle {
 
 State::State(std::initializer_list<Entry> entries) {
+  entries_.reserve(entries.size());
   for (const Entry& entry : entries) add(entry);
 }
 
@@ -20,9 +22,12 @@ State& State::add(Entry entry) {
     throw UsageError(concat("[State] The name \"", entry.name_,
                             "\" must not be empty or hold a '/'. To group names, nest a State."));
   }
-  if (std::ranges::count(entries_, entry.name_, &Entry::name_) > 0) {
-    throw UsageError(concat("[State] The name \"", entry.name_, "\" is there twice."));
-  }
+  // Each element of a container may make a small State at every save, so only a large one pays for a set.
+  constexpr std::size_t kMostSearched = 32;
+  if (entries_.size() == kMostSearched) std::ranges::transform(entries_, std::inserter(names_, names_.end()), name_of);
+  const bool is_new = names_.empty() ? std::ranges::count(entries_, entry.name_, &Entry::name_) == 0
+                                     : names_.insert(entry.name_).second;
+  if (!is_new) throw UsageError(concat("[State] The name \"", entry.name_, "\" is there twice."));
   entries_.push_back(std::move(entry));
   return *this;
 }
@@ -35,7 +40,7 @@ std::vector<std::string> detail::names_in(const State& state) {
 
 void State::transfer(detail::Archive& archive, const std::string& key) const {
   for (const Entry& entry : entries_)
-    entry.transfer_(archive, key.empty() ? entry.name_ : concat(key, '/', entry.name_));
+    entry.transfer_(archive, key.empty() ? entry.name_ : key + '/' + entry.name_);
 }
 
 namespace detail {

@@ -4,6 +4,7 @@
 #include <heddle/heddle.h>
 #include <torch/data/datasets/base.h>
 #include <torch/optim/sgd.h>
+#include <torch/serialize.h>
 
 namespace samplers = torch::data::samplers;
 using torch::Tensor;
@@ -29,7 +30,7 @@ struct ByName : torch::data::datasets::BatchDataset<ByName, Tensor, std::string>
 };
 
 void misuse(heddle::Fabric fabric, Net net, torch::optim::SGD plain, heddle::Optimizer<torch::optim::SGD> set_up,
-            Unnamed unnamed, std::map<std::pair<int, int>, int> by_pair, Tensor x) {
+            Unnamed unnamed, std::map<std::pair<int, int>, int> by_pair, Tensor x, heddle::Module<Net> model) {
   // error: write fabric.setup(std::move(model))
   fabric.setup(net);
   // error: write auto optimizer = fabric.setup(std::move(plain_optimizer))
@@ -56,6 +57,10 @@ void misuse(heddle::Fabric fabric, Net net, torch::optim::SGD plain, heddle::Opt
   heddle::State{{"unnamed", unnamed}};
   // error: needs numbers, enums or strings as its keys
   heddle::State{{"map", by_pair}};
+  // error: write fabric.save_weights(path, model)
+  torch::save(model, "model.pt");
+  // error: write fabric.load_weights(path, model)
+  torch::load(model, "model.pt");
 }
 
 #endif
