@@ -4,6 +4,7 @@
 #include <heddle/options.h>
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -24,6 +25,8 @@ struct JobConfig {
   NonFiniteLoss non_finite_loss = "stop";
   bool syncs_batch_norm = false;
   DeepSpeedConfig deepspeed = {};
+  /// DeepSpeed's defaults for the optimizer's numbers that the file leaves out.
+  std::map<std::string, double> implied_optimizer_params = {};
   /// For rank 0 to print.
   std::vector<std::string> notices = {};
 };

@@ -6,20 +6,25 @@
 #include <cmath>
 #include <fstream>
 #include <iomanip>
-#include <nlohmann/json.hpp>
-#include <set>
 #include <system_error>
 
+#include "base/bounded_json.h"
 #include "base/text.h"
 
 namespace heddle {
 namespace {
 
-using nlohmann::json;
+constexpr JsonRules kHandwritten{.most_bytes = std::size_t{4} << 20, .most_values = 65536, .is_handwritten = true};
+constexpr std::size_t kLongestPath = 1024;  // every value keeps a copy of its path
 
-void flatten(const json& node, const std::string& path, std::map<std::string, JsonFile::Value>& values) {
+void flatten(const Json& node, const std::string& path, std::map<std::string, JsonFile::Value>& values,
+             std::set<std::string>& automatic) {
+  if (path.size() > kLongestPath) {
+    throw BadJson(concat("a key, with those around it, is longer than ", kLongestPath, " bytes"));
+  }
   if (node.is_structured()) {
-    for (const auto& [key, child] : node.items()) flatten(child, path.empty() ? key : concat(path, ".", key), values);
+    for (const auto& [key, child] : node.items())
+      flatten(child, path.empty() ? key : concat(path, ".", key), values, automatic);
   } else if (node.is_boolean()) {
     values[path] = node.get<bool>();
   } else if (node.is_number()) {
@@ -28,6 +33,7 @@ void flatten(const json& node, const std::string& path, std::map<std::string, Js
     values[path] = node.get<std::string>();
   } else {
     values[path] = std::monostate();
+    if (node.is_string()) automatic.insert(path);
   }
 }
 
@@ -43,28 +49,18 @@ JsonFile::JsonFile(std::filesystem::path path) : path_(std::move(path)) {
   if (std::filesystem::is_directory(path_)) fail("this is a folder, not a file");
   std::ifstream file(path_, std::ios::binary);
   if (!file) fail("cannot open it: " + std::generic_category().message(errno));
-  const std::string content = concat(file.rdbuf());
+  // The path may be a pipe, which has no size to ask for.
+  std::string content;
+  for (char byte = 0; content.size() <= kHandwritten.most_bytes && file.get(byte);) content += byte;
+  if (content.size() > kHandwritten.most_bytes) fail(concat("it has more than ", kHandwritten.most_bytes, " bytes"));
   if (content.find('\0') != std::string::npos) fail("this is not UTF-8 text. If it is UTF-16, save it as UTF-8");
-
-  // The parser would silently keep the last of two equal keys.
-  std::vector<std::set<std::string>> open_objects;
-  const auto refuse_repeats = [&](int /*depth*/, json::parse_event_t event, const json& parsed) {
-    if (event == json::parse_event_t::object_start) open_objects.emplace_back();
-    if (event == json::parse_event_t::object_end) open_objects.pop_back();
-    if (event == json::parse_event_t::key && !open_objects.back().insert(parsed.get<std::string>()).second) {
-      fail("the key " + parsed.dump() + " appears twice in one object");
-    }
-    return true;
-  };
-  json root;
   try {
-    root = json::parse(content, refuse_repeats, /*allow_exceptions=*/true, /*ignore_comments=*/true);
-  } catch (const json::exception& error) {
-    const std::string message = error.what();  // "[json.exception...] parse error at line 3, column 5: ..."
-    fail(message.substr(message.find("] ") + 2));
+    const Json root = parse_bounded_json(content, kHandwritten);
+    if (!root.is_object()) fail("it must hold one JSON object, in braces");
+    flatten(root, "", unread_, automatic_);
+  } catch (const BadJson& error) {
+    fail(error.what());
   }
-  if (!root.is_object()) fail("it must hold one JSON object, in braces");
-  flatten(root, "", unread_);
 }
 
 void JsonFile::fail(const std::string& problem) const {
@@ -81,6 +77,11 @@ std::optional<T> JsonFile::take(const std::string& key, const std::string& expec
   if (!entry || std::holds_alternative<std::monostate>(entry.mapped())) return std::nullopt;
   if (const T* value = std::get_if<T>(&entry.mapped())) return *value;
   fail(concat(key, " must be ", expected, " or \"auto\", not ", quote(entry.mapped())));
+}
+
+bool JsonFile::has_flag(const std::string& key) const {
+  const auto found = unread_.find(key);
+  return found != unread_.end() && std::holds_alternative<bool>(found->second);
 }
 
 std::optional<bool> JsonFile::flag(const std::string& key) { return take<bool>(key, "true, false"); }

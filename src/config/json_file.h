@@ -5,6 +5,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <variant>
 #include <vector>
@@ -18,6 +19,11 @@ class JsonFile {
   using Value = std::variant<std::monostate, bool, double, std::string>;
 
   explicit JsonFile(std::filesystem::path path);
+
+  /// For a key that may be either a switch or a section.
+  [[nodiscard]] bool has_flag(const std::string& key) const;
+  /// Whether the file leaves this value to the program, rather than to a default.
+  [[nodiscard]] bool is_auto(const std::string& key) const { return automatic_.contains(key); }
 
   std::optional<bool> flag(const std::string& key);
   std::optional<double> number(const std::string& key, double least);
@@ -38,6 +44,7 @@ class JsonFile {
 
   std::filesystem::path path_;
   std::map<std::string, Value> unread_;
+  std::set<std::string> automatic_;
 };
 
 }  // namespace heddle

@@ -125,7 +125,9 @@ Stepper::Stepper(const std::shared_ptr<Runtime>& runtime, torch::optim::Optimize
                                          .fused_step = fused_step_for(type, runtime->models.optimizer_device()),
                                          .elementwise = elementwise,
                                          .passes_at_last_step = runtime->backward_passes});
-  if (const auto& declared = runtime->config.deepspeed.optimizer) check_against_declared(optimizer, *declared);
+  for (const std::string& difference : check_against_declared(optimizer, runtime->config)) {
+    if (runtime->placement.rank == 0) notice(difference);
+  }
   const auto turn = state_->take_turn();
   state_->refresh(optimizer);
 }

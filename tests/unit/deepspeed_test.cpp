@@ -1,5 +1,6 @@
 #include <fstream>
 
+#include "base/text.h"
 #include "config/job_config.h"
 #include "support/expect.h"
 #include "support/job.h"
@@ -20,6 +21,23 @@ struct UnitDeepSpeed : ::testing::Test {
   ::testing::AssertionResult is_refused(const std::string& text, std::initializer_list<std::string> parts,
                                         const Options& options = {}) {
     return throws<UsageError>([&] { resolve_config(with_file(text, options), 2); }, parts);
+  }
+
+  JobConfig config_of(const std::string& text, Strategy strategy = "deepspeed") {
+    return resolve_config(with_file(text, {.strategy = strategy}), 2);
+  }
+  std::string notices_of(const std::string& text, Strategy strategy = "deepspeed") {
+    return join(config_of(text, strategy).notices, "\n");
+  }
+
+  /// What `setup` prints for the file's optimizer and the program's.
+  template <class O, class Settings>
+  std::string notices_at_setup(const std::string& declared, const Settings& settings) {
+    auto fabric = launch(with_file(R"({"optimizer": )" + declared + "}"));
+    const auto model = fabric.setup(torch::nn::Linear(1, 1));
+    ::testing::internal::CaptureStderr();
+    std::ignore = fabric.setup(O(model->parameters(), settings));
+    return ::testing::internal::GetCapturedStderr();
   }
 
   /// Whether each of some steps with this gradient was skipped.
@@ -84,6 +102,69 @@ TEST_F(UnitDeepSpeed, BadFilesAreNamedByLineOrKey) {
   EXPECT_TRUE(is_refused(R"({"zero_optimization": {"stage": 3, "offload_param": {"device": "nvme"}}})", {"nvme"}));
   EXPECT_TRUE(throws<UsageError>([] { resolve_config({.deepspeed_config = "absent.json"}, 1); },
                                  {"absent.json", "No such file"}));
+}
+
+TEST_F(UnitDeepSpeed, AFileBeyondALimitIsRefusedByName) {
+  EXPECT_TRUE(is_refused("{\"a\":" + std::string(20000, '[') + std::string(20000, ']') + "}", {"ds.json", "32 levels"}));
+  EXPECT_TRUE(is_refused("{\"a\":[" + join(std::vector<int>(70000)) + "]}", {"ds.json", "65536 values"}));
+  EXPECT_TRUE(is_refused("{\"" + std::string(2000, 'a') + "\": [1, 2]}", {"ds.json", "1024 bytes"}));
+  EXPECT_TRUE(throws<UsageError>([] { resolve_config({.deepspeed_config = "/dev/zero"}, 1); },
+                                 {"/dev/zero", "more than 4194304 bytes"}));
+}
+
+// The expected values in the next four are from DeepSpeed 0.19's runtime/{config,constants,engine}.py and zero/config.py.
+
+TEST_F(UnitDeepSpeed, DefaultsThatDifferAreKeptAndNamedUntilTheFileSettlesThem) {
+  EXPECT_EQ(config_of("{}").sharding.stage, 2);
+  EXPECT_EQ(config_of("{}").max_gradient_norm, std::nullopt);
+  EXPECT_TRUE(contains(notices_of("{}"), {R"("zero_optimization": {"stage": 0})", R"("gradient_clipping": 1.0)"}));
+  for (const Strategy strategy : {Strategy("auto"), Strategy("fsdp")})
+    EXPECT_EQ(notices_of(R"({"gradient_clipping": 0})", strategy), "");
+
+  const auto with_optimizer = [&](const std::string& optimizer) {
+    return notices_of(R"({"zero_optimization": {"stage": 0}, "gradient_clipping": 1, "optimizer": )" + optimizer + "}");
+  };
+  EXPECT_TRUE(contains(with_optimizer(R"({"type": "Adam", "params": {"weight_decay": 0.1}})"),
+                       {R"("type": "AdamW")", R"("adam_w_mode": false)"}));
+  EXPECT_EQ(with_optimizer(R"({"type": "Adam", "params": {"weight_decay": 0.1, "adam_w_mode": false}})"), "");
+  EXPECT_EQ(with_optimizer(R"({"type": "AdamW", "params": {"weight_decay": 0.1}})"), "");
+  EXPECT_EQ(with_optimizer(R"({"type": "Adam", "params": {"weight_decay": 0}})"), "");
+}
+
+TEST_F(UnitDeepSpeed, SetupNamesAnOptimizerThatDeepSpeedWouldHaveBuiltOtherwise) {
+  using torch::optim::Adam;
+  using torch::optim::AdamW;
+  const torch::optim::AdamWOptions usual;
+  EXPECT_TRUE(contains(notices_at_setup<AdamW>(R"({"type": "AdamW"})", usual), {"weight_decay = 0,", "has 0.01"}));
+  EXPECT_EQ(notices_at_setup<AdamW>(R"({"type": "AdamW", "params": {"weight_decay": "auto"}})", usual), "");
+  EXPECT_EQ(notices_at_setup<AdamW>(R"({"type": "AdamW", "params": {"torch_adam": true}})", usual), "");
+
+  const std::string decoupled = R"({"type": "Adam", "params": {"weight_decay": 0.01, "adam_w_mode": true}})";
+  EXPECT_EQ(notices_at_setup<AdamW>(decoupled, usual), "");
+  EXPECT_TRUE(contains(notices_at_setup<Adam>(decoupled, torch::optim::AdamOptions().weight_decay(0.01)),
+                       {"adam_w_mode", "torch::optim::AdamW"}));
+}
+
+TEST_F(UnitDeepSpeed, OneBatchKeyAloneGivesTheOthers) {
+  const auto sizes_in = [&](const std::string& text) {
+    const DeepSpeedConfig sizes = config_of(text).deepspeed;
+    return concat(sizes.global_batch_size.value_or(0), ' ', sizes.batch_size.value_or(0), ' ',
+                  sizes.accumulation_steps.value_or(0));
+  };
+  EXPECT_EQ(sizes_in(R"({"train_batch_size": 64})"), "64 32 1");
+  EXPECT_EQ(sizes_in(R"({"train_micro_batch_size_per_gpu": 8})"), "16 8 1");
+  EXPECT_EQ(sizes_in(R"({"gradient_accumulation_steps": 4})"), "0 0 4");
+  EXPECT_EQ(sizes_in(R"({"train_batch_size": 64, "gradient_accumulation_steps": "auto"})"), "64 0 0");
+}
+
+TEST_F(UnitDeepSpeed, OlderSpellingsTakeEffect) {
+  EXPECT_EQ(config_of(R"({"zero_optimization": true})").sharding, Sharding{1});
+  EXPECT_EQ(config_of(R"({"zero_optimization": false})").sharding, Sharding{0});
+  EXPECT_TRUE(contains(notices_of(R"({"zero_optimization": true})", "fsdp"), {"stage 1", "fsdp"}));
+  EXPECT_EQ(config_of(R"({"zero_optimization": {"stage": 3, "cpu_offload_param": true}})").sharding,
+            (Sharding{3, true, true}));
+  EXPECT_EQ(config_of(R"({"zero_optimization": {"cpu_offload_param": true}})", "zero2_offload").sharding,
+            (Sharding{2, true, false}));
 }
 
 TEST_F(UnitDeepSpeed, ContradictionsAreErrors) {
