@@ -177,12 +177,12 @@ Pass::Pass(std::shared_ptr<Loader> loader) : loader_(std::move(loader)) {
     skip_in_stream();
   }
   if (const std::size_t workers = loader_->worker_fetches_.size(); workers > 0) {
-    prefetcher_ = std::make_unique<Prefetcher>(
+    prefetcher_.reset(new Prefetcher(
         [this](std::size_t worker, std::size_t step) {
           make_current(loader_->context_.device);  // or a dataset's first call would start the first GPU on every rank
           return produce(loader_->worker_fetches_[worker], step);
         },
-        workers, std::max<std::size_t>(loader_->batching_.max_jobs, 1));
+        workers, std::max<std::size_t>(loader_->batching_.max_jobs, 1)));
   }
   loader_->last_share_ = share_;
   loader_->open_pass_ = this;

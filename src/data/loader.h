@@ -14,6 +14,7 @@
 #include "data/data_order.h"
 #include "data/prefetcher.h"
 #include "data/schedule.h"
+#include "os/owning_process.h"
 
 namespace heddle::detail {
 
@@ -129,7 +130,7 @@ class Pass : public std::enable_shared_from_this<Pass> {
   std::uint64_t epoch_ = 0;
   std::uint64_t draw_seed_ = 0;
   std::shared_ptr<Loader::EpochShare> share_ = std::make_shared<Loader::EpochShare>();
-  std::unique_ptr<Prefetcher> prefetcher_;
+  std::unique_ptr<Prefetcher, DeleteUnlessForked> prefetcher_;
 };
 
 }  // namespace heddle::detail

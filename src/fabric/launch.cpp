@@ -16,7 +16,9 @@
 #include "launch/job.h"
 #include "launch/stop_signals.h"
 #include "os/environment.h"
+#include "os/owning_process.h"
 #include "os/socket.h"
+#include "os/standard_streams.h"
 #include "step/runtime.h"
 
 namespace heddle {
@@ -107,6 +109,7 @@ c10::Device own_device(const std::vector<c10::Device>& devices, const Placement&
 }  // namespace
 
 Fabric launch(Options options) {
+  reserve_standard_streams();
   const std::vector<std::string> overrides = apply_overrides(options);
   const Timeouts timeouts = timeouts_of(options);
   const Tunings tunings = options.tune ? Tunings::suited_to_this_host() : Tunings();
@@ -168,7 +171,8 @@ Fabric launch(Options options) {
   share_seed(*mesh.tensor, device);
   if (tunings.has(Tuning::kThreads)) share_cpu_threads(placement.local_size);
   use_kernels_of(common_to_all(*mesh.world, tunings));
-  auto runtime = std::make_shared<detail::Runtime>(std::move(config), placement, device, std::move(mesh));
+  std::shared_ptr<detail::Runtime> runtime(new detail::Runtime(std::move(config), placement, device, std::move(mesh)),
+                                           DeleteUnlessForked());
   runtime->stop_poll.emplace(runtime->mesh.world, stop_was_asked());
   runtime->journal.resume(runtime->mesh.world->all_gather(unique_digits()).front());
   runtime->tunes_heap = tunings.has(Tuning::kAllocator);

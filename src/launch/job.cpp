@@ -57,8 +57,8 @@ Placement placement_in(const JobBoard& board, const Cluster& cluster) {
 
 }  // namespace
 
-Job::Job(RendezvousResult rendezvous, bool starts_ranks) : board_(std::move(rendezvous.board)), process_(getpid()) {
-  board_->set_process(board_->own_rank(), process_);
+Job::Job(RendezvousResult rendezvous, bool starts_ranks) : board_(std::move(rendezvous.board)) {
+  board_->set_process(board_->own_rank(), getpid());
   if (starts_ranks) supervisor_ = std::make_unique<Supervisor>(*board_);
   std::unique_ptr<Relay> relay;
   if (rendezvous.server || !rendezvous.contacts.empty()) {
@@ -121,7 +121,7 @@ void Job::await_other_ranks() {
 }
 
 void Job::on_exit(int status) {
-  if (getpid() != process_) return;
+  if (!process_.is_this_one()) return;
   BackgroundTask::finish_all_at_exit();  // those that are older than this handler have not been finished yet
   flush_output();
   board_->leave(board_->own_rank(), status);
@@ -134,7 +134,7 @@ void Job::on_exit(int status) {
 }
 
 void Job::on_terminate() {
-  if (getpid() == process_) {
+  if (process_.is_this_one()) {
     const std::exception_ptr exception = std::current_exception();
     const std::string cause = exception ? " threw: " + text_of(exception) : " called std::terminate";
     const bool first = board_->report({128 + SIGABRT, board_->name_of(board_->own_rank()) + cause});

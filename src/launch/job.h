@@ -10,6 +10,7 @@
 #include "cluster/launcher.h"
 #include "cluster/placement.h"
 #include "cluster/rendezvous.h"
+#include "os/owning_process.h"
 
 namespace heddle {
 
@@ -44,7 +45,7 @@ class Job {
   std::unique_ptr<JobBoard> board_;
   std::unique_ptr<Supervisor> supervisor_;  // null unless this rank starts the others
   std::unique_ptr<Watchdog> watchdog_;
-  pid_t process_;  // a forked child inherits the handlers, but is no rank
+  OwningProcess process_;  // a forked child inherits the handlers, but is no rank
   std::chrono::seconds timeout_ = Options().timeout;
   std::uint32_t launches_ = 0;
   std::terminate_handler previous_terminate_ = nullptr;

@@ -12,6 +12,7 @@
 
 #include "base/exception_text.h"
 #include "launch/job.h"
+#include "os/owning_process.h"
 
 namespace heddle {
 
@@ -19,7 +20,7 @@ struct BackgroundTask::Entry {
   Kind kind;
   std::function<void()> finish;   // null once the task has been destroyed
   std::exception_ptr error = {};  // from the task's destructor
-  pid_t process = getpid();       // a forked child has the entry, but not the work's thread
+  OwningProcess owner = {};
   std::mutex mutex = {};
 };
 
@@ -59,7 +60,7 @@ std::exception_ptr error_of(const std::function<void()>& work) {
 
 /// Returns the error that has not been reported yet, if there is one.
 std::exception_ptr finish_task(const std::shared_ptr<BackgroundTask::Entry>& entry) {
-  if (entry->process != getpid()) return nullptr;
+  if (!entry->owner.is_this_one()) return nullptr;
   const std::scoped_lock lock(entry->mutex);
   if (entry->finish) return error_of(entry->finish);
   unlist(entry);
@@ -84,7 +85,7 @@ BackgroundTask::BackgroundTask(Kind kind, std::function<void()> finish) : entry_
 }
 
 BackgroundTask::~BackgroundTask() {
-  if (entry_->process != getpid()) return;
+  if (!entry_->owner.is_this_one()) return;
   const std::scoped_lock lock(entry_->mutex);
   entry_->error = error_of(std::exchange(entry_->finish, nullptr));
   if (!entry_->error) unlist(entry_);

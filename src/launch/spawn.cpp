@@ -89,10 +89,7 @@ pid_t spawn_rank(const Inheritance& info) {
     posix_spawn_file_actions_adddup2(&actions, output->writing[0].get(), STDOUT_FILENO);
     posix_spawn_file_actions_adddup2(&actions, output->writing[1].get(), STDERR_FILENO);
   }
-  // Only the first rank reads stdin. If stdin was closed, descriptor 0 may now be the board or the console.
-  if (info.board_descriptor != STDIN_FILENO && console != STDIN_FILENO) {
-    posix_spawn_file_actions_addopen(&actions, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
-  }
+  posix_spawn_file_actions_addopen(&actions, STDIN_FILENO, "/dev/null", O_RDONLY, 0);  // only the first rank reads it
   if (!process_start().directory.empty()) {
     posix_spawn_file_actions_addchdir_np(&actions, process_start().directory.c_str());
   }

@@ -83,7 +83,9 @@ ProgressBar::ProgressBar(std::shared_ptr<const Journal> journal, std::string lab
   if (on_terminal_) show(/*stays=*/false);
 }
 
-ProgressBar::~ProgressBar() { show(/*stays=*/true); }
+ProgressBar::~ProgressBar() {
+  if (owner_.is_this_one()) show(/*stays=*/true);
+}
 
 void ProgressBar::advance() {
   ++figures_.extent.done;

@@ -8,6 +8,7 @@
 #include <string>
 
 #include "logging/journal.h"
+#include "os/owning_process.h"
 
 namespace heddle::detail {
 
@@ -43,6 +44,7 @@ class ProgressBar {
   std::shared_ptr<const Journal> journal_;
   ProgressFigures figures_;
   bool on_terminal_;
+  OwningProcess owner_;
   Clock::time_point start_ = Clock::now();
   Clock::time_point shown_at_ = start_;
 };

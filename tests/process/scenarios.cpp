@@ -9,6 +9,7 @@
 #include <atomic>
 #include <cmath>
 #include <csignal>
+#include <cstdio>
 #include <filesystem>
 #include <functional>
 #include <iostream>
@@ -60,6 +61,43 @@ void log_and_exit(Fabric& fabric) {
   fabric.add_logger(heddle::csv_logger(std::getenv("LOGS")));
   fabric.log("rank", fabric.global_rank(), 7);
   std::exit(0);
+}
+
+void log_and_print(Fabric& fabric) {
+  const std::filesystem::path folder = std::getenv("LOGS");
+  fabric.add_logger(heddle::csv_logger(folder));
+  for (int step = 0; step < 2; ++step) {
+    fabric.log("ranks", fabric.all_reduce(1, heddle::Reduce::kSum), step);
+    fabric.save(folder / "checkpoint", {});
+    // Not through std::cout, which stays silent once a write has failed.
+    for (const int stream : {STDOUT_FILENO, STDERR_FILENO})
+      dprintf(stream, "%s printed\n", std::string(9000, '.').c_str());
+  }
+}
+
+/// Forks in the middle of an epoch, with every kind of thread that a job has. The child returns from main.
+void fork_and_return(Fabric& fabric) {
+  const std::filesystem::path folder = std::getenv("LOGS");
+  fabric.add_logger(heddle::csv_logger(folder));
+  const auto model = fabric.setup(torch::nn::Linear(2, 2));
+  auto optimizer = fabric.setup(torch::optim::SGD(model->parameters(), 0.1));
+  const auto loader =
+      fabric.setup_dataloader(torch::data::datasets::TensorDataset(torch::ones({4 * fabric.world_size(), 2})),
+                              torch::data::DataLoaderOptions(1).workers(2).max_jobs(1));
+  int step = 0;
+  for (const auto& batch : fabric.progress(loader, "the epoch")) {
+    fabric.backward(model(batch.front().data).sum());
+    optimizer.step();
+    fabric.save(folder / "checkpoint", {{"model", model}}, {.background = true});
+    ++step;
+    fabric.log("seen", step, step);
+    if (step != 1) continue;
+    const pid_t child = fork();
+    if (child == 0) return;
+    int status = -1;
+    waitpid(child, &status, 0);
+    say("the child gave ", status);
+  }
 }
 
 void log_to_a_failing_logger(Fabric& fabric) {
@@ -167,6 +205,8 @@ const std::map<std::string, Scenario>& scenarios() {
       {"throw-while-others-sleep", {fail, sleep_forever}},
       {"throw-while-others-catch", {fail, swallow_errors}},
       {"log-and-exit", {log_and_exit, log_and_exit}},
+      {"log-and-print", {log_and_print, log_and_print}},
+      {"fork-and-return", {fork_and_return, fork_and_return}},
       {"logger-fails", {log_to_a_failing_logger, log_to_a_failing_logger}},
       {"crash", {[](Fabric&) { std::raise(SIGSEGV); }, collectives_forever}},
       {"return-early", {nothing, collectives_forever}},
@@ -204,8 +244,15 @@ int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape)
     std::this_thread::sleep_for(1h);
   }
   if (std::getenv("SCENARIO_IGNORE_SIGCHLD") != nullptr) std::signal(SIGCHLD, SIG_IGN);
+  const auto close_output_if_asked = [](std::string_view when) {
+    if (const char* asked = std::getenv("SCENARIO_CLOSE"); asked == nullptr || asked != when) return;
+    close(STDOUT_FILENO);
+    close(STDERR_FILENO);
+  };
 
+  close_output_if_asked("before");
   auto fabric = heddle::launch({.accelerator = "cpu", .devices = 3});
+  close_output_if_asked("after");
   say("rank ", fabric.global_rank(), " is ", getpid());
   fabric.barrier();
   fabric.out() << "launched" << std::endl;  // NOLINT(performance-avoid-endl)
