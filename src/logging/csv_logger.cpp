@@ -1,20 +1,18 @@
-#include <heddle/error.h>
 #include <heddle/logger.h>
 
 #include <algorithm>
-#include <charconv>
 #include <set>
 #include <utility>
 
 #include "base/text.h"
 #include "logging/folder_logger.h"
 #include "logging/log_file.h"
+#include "logging/logged_steps.h"
+#include "logging/metrics_reader.h"
 #include "logging/number_text.h"
 
 namespace heddle {
 namespace {
-
-const std::string kStep = "step";
 
 /// Cells by heading, as they stand in the file.
 using Row = std::map<std::string, std::string>;
@@ -28,106 +26,134 @@ std::string heading_of(const std::string& name) {
   return quoted + '"';
 }
 
-/// The cells of each whole line, with their quotes. A line that a crash cut short is left out.
-std::vector<std::vector<std::string>> lines_of(std::string_view text) {
-  if (text.starts_with("\xEF\xBB\xBF")) text.remove_prefix(3);  // as a spreadsheet saves it
-  std::vector<std::vector<std::string>> lines;
-  std::vector<std::string> cells(1);
-  bool in_quotes = false;
-  for (const char character : text) {
-    in_quotes ^= character == '"';
-    if (in_quotes || (character != ',' && character != '\n' && character != '\r')) {
-      cells.back() += character;
-    } else if (character == ',') {
-      cells.emplace_back();
-    } else if (character == '\n' && (cells.size() > 1 || !cells[0].empty())) {
-      lines.push_back(std::exchange(cells, {""}));
-    }
+/// Collects the lines for replaced.csv, by name as far as a few megabytes of memory allow.
+class ReplacedValues {
+ public:
+  ReplacedValues(std::filesystem::path path, std::size_t names) : path_(std::move(path)), by_name_(names) {}
+
+  void add(std::size_t name_number, std::string_view heading, std::int64_t step, std::string_view value) {
+    constexpr std::size_t kMostHeldBytes = std::size_t{4} << 20;
+    const std::string line = std::string(heading) + ',' + std::to_string(step) + ',' + std::string(value) + '\n';
+    by_name_[name_number] += line;
+    held_bytes_ += line.size();
+    if (held_bytes_ > kMostHeldBytes) write();
   }
-  return lines;
-}
+
+  void write() {
+    if (std::exchange(held_bytes_, 0) == 0) return;
+    std::string text = exists(path_) ? "" : "name,step,value\n";
+    for (std::string& lines : by_name_) text += std::exchange(lines, {});
+    append_to_log_file(path_, text);
+  }
+
+ private:
+  std::filesystem::path path_;
+  std::vector<std::string> by_name_;
+  std::size_t held_bytes_ = 0;
+};
 
 class CsvLogger final : public FolderLogger {
  public:
   using FolderLogger::FolderLogger;
 
   void log_metrics(const std::map<std::string, double>& metrics, std::int64_t step) override {
-    Row& row = unwritten_.emplace_back(Row{{kStep, std::to_string(step)}});
-    for (const auto& [name, value] : metrics) row[heading_of(name)] = shortest_text(value);
-    for (const auto& cell : row) must_rewrite_ |= headings_.insert(cell.first).second;
+    Row& row = unwritten_.emplace_back(Row{{std::string(kStepHeading), std::to_string(step)}});
+    for (const auto& [name, value] : metrics) {
+      const std::string heading = heading_of(name);
+      row[heading] = shortest_text(value);
+      steps_.note_unwritten(heading, step);
+      must_rewrite_ |= headings_.insert(heading).second;
+    }
   }
 
   void discard(const std::vector<std::string>& names, std::int64_t step) override {
-    if (std::ranges::none_of(names, [&](const auto& name) { return headings_.contains(heading_of(name)); })) return;
-    read_back();
-    std::string replaced;
-    for (Row& row : unwritten_) {
-      if (step_of(row) < step) continue;
-      for (const std::string& name : names) {
-        if (const auto cell = row.extract(heading_of(name)))
-          replaced += concat(cell.key(), ',', row.at(kStep), ',', cell.mapped(), '\n');
-      }
-    }
-    const std::filesystem::path aside = folder() / "replaced.csv";
-    if (!replaced.empty()) append_to_log_file(aside, (exists(aside) ? "" : "name,step,value\n") + replaced);
-    std::erase_if(unwritten_, [](const Row& row) { return row.size() == 1; });
+    std::vector<std::string> headings(names.size());
+    std::ranges::transform(names, headings.begin(), heading_of);
+    if (steps_.has_unwritten(headings)) flush();
+    steps_.discard(headings, step);
   }
 
   void flush() override {
-    if (must_rewrite_) read_back();
-    std::string text = must_rewrite_ ? join(headings_, ",") + '\n' : "";
-    for (const Row& row : unwritten_) {
-      for (const std::string& heading : headings_) {
-        if (const auto cell = row.find(heading); cell != row.end()) text += cell->second;
-        text += ',';
-      }
-      text.back() = '\n';
+    if (must_rewrite_ || steps_.discards() > 0) {
+      rewrite();
+    } else {
+      append_to_log_file(path(), unwritten_lines());
     }
-    (must_rewrite_ ? replace_log_file : append_to_log_file)(path(), text);
     unwritten_.clear();
-    must_rewrite_ = has_read_back_ = false;
+    steps_.note_flushed();
+    must_rewrite_ = false;
   }
 
  private:
   [[nodiscard]] std::filesystem::path path() const { return folder() / kCsvFile; }
 
-  void take_up() override { read_back(); }
-
-  [[nodiscard]] std::int64_t step_of(const Row& row) const {
-    const std::string text = row.contains(kStep) ? row.at(kStep) : "";
-    std::int64_t step = 0;
-    if (text.empty() || std::from_chars(text.data(), text.data() + text.size(), step).ptr != text.data() + text.size())
-      refuse(concat("a row has \"", text, "\" as its step"));
-    return step;
-  }
-
-  [[noreturn]] void refuse(const std::string& problem) const {
-    throw Error(concat("[log] Cannot go on with ", path().string(), ": ", problem, ". Repair it, or move it away."));
-  }
-
-  /// Puts the file's rows before the unwritten ones, for the next flush to write them all anew.
-  void read_back() {
-    if (has_read_back_) return;
-    const auto lines = lines_of(read_log_file(path()));
-    std::vector<Row> rows;
-    for (std::size_t line = 1; line < lines.size(); ++line) {
-      if (lines[line].size() != lines[0].size())
-        refuse(concat("row ", line, " has ", lines[line].size(), " cells under ", lines[0].size(), " headings"));
-      Row& row = rows.emplace_back();
-      for (std::size_t column = 0; column < lines[0].size(); ++column) {
-        if (!lines[line][column].empty()) row[lines[0][column]] = lines[line][column];
+  void take_up() override {
+    MetricsReader file(path());
+    while (file.next()) {
+      for (std::size_t column = 0; column < file.cells().size(); ++column) {
+        if (!file.cells()[column].empty()) steps_.note_written(file.headings()[column], file.step());
       }
-      std::ignore = step_of(row);
     }
-    if (!lines.empty()) headings_.insert(lines[0].begin(), lines[0].end());
-    unwritten_.insert(unwritten_.begin(), rows.begin(), rows.end());
-    must_rewrite_ = has_read_back_ = true;
+    must_rewrite_ = true;  // the columns may be in another order, and the last line cut short
   }
 
-  std::set<std::string> headings_ = {kStep};
+  [[nodiscard]] std::string unwritten_lines() const {
+    std::string text;
+    for (const Row& row : unwritten_) {
+      auto cell = row.begin();  // both are sorted
+      for (const std::string& heading : headings_) {
+        if (cell != row.end() && cell->first == heading) text += cell++->second;
+        text += ',';
+      }
+      text.back() = '\n';
+    }
+    return text;
+  }
+
+  /// Copies the file's rows to a new one with all the headings, without the discarded values, and adds the unwritten.
+  void rewrite() {
+    MetricsReader file(path());
+    headings_.insert(file.headings().begin(), file.headings().end());
+    const std::vector<std::string_view> sorted(headings_.begin(), headings_.end());
+    std::vector<std::size_t> places(file.headings().size());
+    std::ranges::transform(file.headings(), places.begin(), [&](std::string_view heading) {
+      return std::ranges::lower_bound(sorted, heading) - sorted.begin();
+    });
+
+    LogDraft draft(path());
+    draft.append(join(headings_, ",") + '\n');
+    ReplacedValues replaced(folder() / "replaced.csv", steps_.discards());
+    std::vector<std::string_view> cells(sorted.size());
+    for (std::string line; file.next(); line.clear()) {
+      std::size_t kept = 0;
+      bool has_lost = false;
+      for (std::size_t column = 0; column < places.size(); ++column) {
+        const std::string_view cell = file.cells()[column];
+        if (cell.empty()) continue;
+        if (const auto discard = steps_.discard_of(file.headings()[column], file.step())) {
+          replaced.add(*discard, file.headings()[column], file.step(), cell);
+          has_lost = true;
+        } else {
+          cells[places[column]] = cell;
+          ++kept;
+        }
+      }
+      for (std::string_view& cell : cells) {
+        if (!cell.empty()) line += std::exchange(cell, {});
+        line += ',';
+      }
+      line.back() = '\n';
+      if (kept > 1 || !has_lost) draft.append(line);  // unless its step is all that is left
+    }
+    draft.append(unwritten_lines());
+    replaced.write();
+    draft.commit();
+  }
+
+  std::set<std::string> headings_ = {std::string(kStepHeading)};
   std::vector<Row> unwritten_;
+  LoggedSteps steps_;  // by heading
   bool must_rewrite_ = false;
-  bool has_read_back_ = false;
 };
 
 }  // namespace

@@ -1,5 +1,6 @@
 #include "logging/event_file.h"
 
+#include <algorithm>
 #include <array>
 #include <chrono>
 #include <cmath>
@@ -41,6 +42,10 @@ std::string checksum_of(std::string_view bytes) {
   return protobuf::little_endian(std::rotr(~crc, 15) + 0xA282EAD8U);
 }
 
+std::string_view summary_tag_in(std::string_view event) {
+  return protobuf::find(protobuf::find(protobuf::find(event, kSummary), kValue), kTag);
+}
+
 std::string framed(std::string_view event) {
   const std::string length = protobuf::little_endian<std::uint64_t>(event.size());
   return length + checksum_of(length) + std::string(event) + checksum_of(event);
@@ -77,21 +82,27 @@ std::string hyperparams_record(const std::map<std::string, Hyperparam>& values) 
   return record_of(field(kSummary, field(kValue, value)));
 }
 
+std::optional<std::uint64_t> bytes_of_first_record(std::string_view file) {
+  constexpr std::size_t kLengthBytes = kHeaderBytes - kChecksumBytes;
+  if (file.size() < kHeaderBytes) return kHeaderBytes;
+  if (file.substr(kLengthBytes, kChecksumBytes) != checksum_of(file.substr(0, kLengthBytes))) return std::nullopt;
+  std::uint64_t length = 0;
+  for (std::size_t i = kLengthBytes; i-- > 0;) length = (length << 8) | static_cast<std::uint8_t>(file[i]);
+  return std::min(length, std::uint64_t{1} << 62) + kHeaderBytes + kChecksumBytes;
+}
+
 std::vector<Record> records_in(std::string_view file) {
   std::vector<Record> records;
-  while (file.size() >= kHeaderBytes + kChecksumBytes) {
-    std::uint64_t length = 0;
-    for (int i = 7; i >= 0; --i) length = (length << 8) | static_cast<std::uint8_t>(file[i]);
-    const std::string_view event = file.substr(kHeaderBytes, length);
-    const std::string whole = framed(event);
-    if (!file.starts_with(whole)) break;
+  while (true) {
+    const auto size = bytes_of_first_record(file);
+    if (!size || *size > file.size()) return records;
+    const std::string_view event = file.substr(kHeaderBytes, *size - kHeaderBytes - kChecksumBytes);
+    if (file.substr(*size - kChecksumBytes, kChecksumBytes) != checksum_of(event)) return records;
     std::string_view step = protobuf::find(event, kStep);
-    records.push_back({file.substr(0, whole.size()),
-                       protobuf::find(protobuf::find(protobuf::find(event, kSummary), kValue), kTag),
-                       static_cast<std::int64_t>(protobuf::take_varint(step))});
-    file.remove_prefix(whole.size());
+    records.push_back(
+        {file.substr(0, *size), summary_tag_in(event), static_cast<std::int64_t>(protobuf::take_varint(step))});
+    file.remove_prefix(*size);
   }
-  return records;
 }
 
 }  // namespace heddle::events

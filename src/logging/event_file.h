@@ -2,6 +2,7 @@
 
 #include <heddle/logger.h>
 
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -20,6 +21,9 @@ struct Record {
   std::string_view tag;
   std::int64_t step;
 };
+
+/// How many bytes it takes to read on, which `file` need not have. Empty if the first record's length is damaged.
+std::optional<std::uint64_t> bytes_of_first_record(std::string_view file);
 
 /// Up to the first that is cut short or damaged, where TensorBoard stops too.
 std::vector<Record> records_in(std::string_view file);

@@ -3,6 +3,8 @@
 #include <heddle/error.h>
 #include <unistd.h>
 
+#include <algorithm>
+
 #include "base/text.h"
 #include "logging/hyperparams_file.h"
 #include "logging/log_file.h"
@@ -24,6 +26,13 @@ fs::path make_numbered_folder(const fs::path& parent, std::string_view prefix, i
     fs::path folder = parent / concat(prefix, number);
     if (!fs::exists(folder) && fs::create_directory(folder)) return folder;
   }
+}
+
+/// Another user's folder may be closed, and nothing that another run has left may keep this one from logging.
+bool is_folder_of(const fs::path& folder, const std::string& run_id) {
+  std::error_code no_such_file;
+  return fs::file_size(folder / kRunFile, no_such_file) == run_id.size() &&
+         access((folder / kRunFile).c_str(), R_OK) == 0 && read_log_file(folder / kRunFile) == run_id;
 }
 
 /// The folder may hold checkpoints too, which stay where they are.
@@ -66,9 +75,7 @@ fs::path FolderLogger::claim_folder(const std::string& run_id) {
       numbered.emplace(parse_integer(name.substr(kVersionPrefix.size(), 9)).value_or(-1), folder);
   }
   for (const auto& [number, folder] : numbered) {
-    // Another user's folder may be closed.
-    if (access((folder / kRunFile).c_str(), R_OK) == 0 && read_log_file(folder / kRunFile) == run_id && claim(folder))
-      return folder;
+    if (is_folder_of(folder, run_id) && claim(folder)) return folder;
   }
   fs::path folder = make_numbered_folder(parent_, kVersionPrefix, numbered.empty() ? 0 : numbered.rbegin()->first + 1);
   claim(folder);
@@ -102,7 +109,11 @@ const fs::path& FolderLogger::folder() const {
 void FolderLogger::log_hyperparams(const std::map<std::string, Hyperparam>& values) { add_hyperparams(values); }
 
 std::map<std::string, Hyperparam> FolderLogger::add_hyperparams(const std::map<std::string, Hyperparam>& values) {
-  StoredHyperparams stored = hyperparams_in(read_log_file(folder() / kHyperparamsFile));
+  constexpr std::ptrdiff_t kMostLines = 100'000;
+  const std::string yaml = read_log_file(folder() / kHyperparamsFile);
+  if (std::ranges::count(yaml, '\n') > kMostLines)
+    refuse_log_file(folder() / kHyperparamsFile, concat("it has more than ", kMostLines, " lines"));
+  StoredHyperparams stored = hyperparams_in(yaml);
   for (const auto& [name, setting] : values) stored.values.insert_or_assign(name, setting);
   if (!stored.other_lines.empty()) append_to_log_file(folder() / "replaced.yaml", stored.other_lines);
   replace_log_file(folder() / kHyperparamsFile, yaml_of(stored.values));

@@ -2,7 +2,6 @@
 
 #include <charconv>
 #include <cmath>
-#include <iomanip>
 #include <sstream>
 
 #include "base/text.h"
@@ -12,12 +11,16 @@ namespace heddle {
 namespace {
 
 std::string text_of(const std::string& text) {
+  constexpr std::string_view kHexDigits = "0123456789abcdef";
   std::string quoted = "\"";
   for (const char character : text) {
     const auto code = static_cast<unsigned char>(character);
     if (character == '"' || character == '\\') quoted += '\\';
-    quoted += code < 0x20 || code == 0x7f ? concat("\\x", std::hex, std::setfill('0'), std::setw(2), +code)
-                                          : std::string(1, character);
+    if (code < 0x20 || code == 0x7f) {
+      quoted += {'\\', 'x', kHexDigits[code / 16], kHexDigits[code % 16]};
+    } else {
+      quoted += character;
+    }
   }
   return quoted + '"';
 }

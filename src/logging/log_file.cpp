@@ -2,29 +2,37 @@
 
 #include <heddle/error.h>
 #include <sys/file.h>
+#include <sys/stat.h>
 
-#include <array>
 #include <cerrno>
 #include <cstdio>
 #include <map>
 #include <mutex>
 #include <system_error>
+#include <utility>
 
 #include "base/text.h"
-#include "os/descriptor.h"
 #include "os/platform.h"
+#include "os/standard_streams.h"
 
 namespace heddle {
 namespace {
 
 namespace fs = std::filesystem;
 
+constexpr std::size_t kLogBlockBytes = std::size_t{1} << 20;
+
 [[noreturn]] void fail(const char* action, const fs::path& path, int code = errno) {
   throw Error(concat("[log] Cannot ", action, " ", path.string(), ": ", std::generic_category().message(code), "."));
 }
 
+/// Without O_NONBLOCK, opening a pipe would wait for ever.
+Descriptor open_log_file(const fs::path& path, int flags) {
+  return Descriptor(above_standard_streams(open(path.c_str(), flags | O_CLOEXEC | O_NONBLOCK, 0666)));
+}
+
 Descriptor write_at_end(const fs::path& path, int flags, std::string_view bytes) {
-  Descriptor file(open(path.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC | flags, 0666));
+  Descriptor file = open_log_file(path, O_WRONLY | O_CREAT | flags);
   if (!file) fail("write", path);
   const off_t start = lseek(file.get(), 0, SEEK_END);
   if (!write_all(file.get(), bytes)) {
@@ -37,25 +45,71 @@ Descriptor write_at_end(const fs::path& path, int flags, std::string_view bytes)
 
 }  // namespace
 
-std::string read_log_file(const fs::path& path) {
-  const Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
-  if (!file && (errno == ENOENT || errno == ENOTDIR)) return {};
-  if (!file) fail("read", path);
-  std::string bytes;
-  std::array<char, 1 << 16> block{};
-  while (const ssize_t count = read(file.get(), block.data(), block.size())) {
-    if (count < 0 && errno != EINTR) fail("read", path);
-    bytes.append(block.data(), std::max<ssize_t>(count, 0));
+void refuse_log_file(const fs::path& path, const std::string& problem) {
+  throw Error(concat("[log] Cannot go on with ", path.string(), ": ", problem, ". Repair it, or move it away."));
+}
+
+LogReader::LogReader(fs::path path) : path_(std::move(path)), file_(open_log_file(path_, O_RDONLY)) {
+  if (!file_ && (errno == ENOENT || errno == ENOTDIR)) return;
+  struct stat status = {};
+  if (!file_ || fstat(file_.get(), &status) != 0) fail("read", path_);
+  if (!S_ISREG(status.st_mode)) refuse_log_file(path_, "it is not a regular file");
+}
+
+bool LogReader::read_more() {
+  if (!file_) return false;
+  bytes_.erase(0, std::exchange(consumed_, 0));
+  const std::size_t before = bytes_.size();
+  bytes_.resize(before + kLogBlockBytes);
+  ssize_t count = 0;
+  while ((count = read(file_.get(), &bytes_[before], kLogBlockBytes)) < 0) {
+    if (errno != EINTR) fail("read", path_);
   }
-  return bytes;
+  bytes_.resize(before + count);
+  return count > 0;
+}
+
+LogDraft::LogDraft(fs::path path)
+    : path_(std::move(path)),
+      draft_(path_.parent_path() / ".draft"),  // a name that TensorBoard passes over
+      file_(write_at_end(draft_, O_TRUNC, "")) {}
+
+LogDraft::~LogDraft() {
+  if (file_) unlink(draft_.c_str());
+}
+
+void LogDraft::append(std::string_view bytes) {
+  unwritten_ += bytes;
+  if (unwritten_.size() >= kLogBlockBytes) write_unwritten();
+}
+
+void LogDraft::write_unwritten() {
+  if (!write_all(file_.get(), unwritten_)) fail("write", draft_);
+  unwritten_.clear();
+}
+
+void LogDraft::commit() {
+  write_unwritten();
+  if (!platform::flush_to_disk(file_.get())) fail("write", draft_);
+  if (std::rename(draft_.c_str(), path_.c_str()) != 0) fail("replace", path_);
+  file_ = {};
+}
+
+std::string read_log_file(const fs::path& path) {
+  LogReader file(path);
+  while (file.read_more()) {
+    if (file.window().size() > kMostLogPieceBytes)
+      refuse_log_file(path, concat("it has more than ", kMostLogPieceBytes, " bytes"));
+  }
+  return std::string(file.window());
 }
 
 void append_to_log_file(const fs::path& path, std::string_view bytes) { write_at_end(path, O_APPEND, bytes); }
 
 void replace_log_file(const fs::path& path, std::string_view bytes) {
-  const fs::path draft = path.parent_path() / ".draft";  // a name that TensorBoard passes over
-  if (!platform::flush_to_disk(write_at_end(draft, O_TRUNC, bytes).get())) fail("write", draft);
-  if (std::rename(draft.c_str(), path.c_str()) != 0) fail("replace", path);
+  LogDraft draft(path);
+  draft.append(bytes);
+  draft.commit();
 }
 
 std::shared_ptr<void> lock_log_file(const fs::path& path) {

@@ -1,15 +1,17 @@
 #include <heddle/logger.h>
 
 #include <algorithm>
+#include <cstdlib>
 #include <ctime>
 #include <functional>
-#include <limits>
 #include <set>
+#include <utility>
 
 #include "base/text.h"
 #include "logging/event_file.h"
 #include "logging/folder_logger.h"
 #include "logging/log_file.h"
+#include "logging/logged_steps.h"
 #include "os/socket.h"
 
 namespace heddle {
@@ -19,6 +21,21 @@ namespace fs = std::filesystem;
 
 constexpr std::string_view kOwnSuffix = ".heddle";
 
+/// Visits the records up to the first that is cut short or damaged, and leaves `file` there.
+void read_records(LogReader& file, const std::function<void(const events::Record&)>& visit) {
+  constexpr std::size_t kMostRecordBytes = 4 * kMostLogPieceBytes;  // one holds all the hyperparameters
+  while (file.read_more()) {
+    for (const events::Record& record : events::records_in(file.window())) {
+      visit(record);
+      file.consume(record.bytes.size());
+    }
+    const auto needed = events::bytes_of_first_record(file.window());
+    if (!needed || *needed <= file.window().size()) return;
+    if (*needed > kMostRecordBytes)
+      refuse_log_file(file.path(), concat("a record has more than ", kMostRecordBytes, " bytes"));
+  }
+}
+
 /// Each process of a run writes a file of its own, which a TensorBoard that is watching then turns to.
 class TensorBoardLogger final : public FolderLogger {
  public:
@@ -27,7 +44,7 @@ class TensorBoardLogger final : public FolderLogger {
   void log_metrics(const std::map<std::string, double>& metrics, std::int64_t step) override {
     for (const auto& [name, value] : metrics) {
       unwritten_ += events::scalar_record(name, value, step);
-      note(name, step);
+      steps_.note_unwritten(name, step);
     }
   }
 
@@ -36,58 +53,81 @@ class TensorBoardLogger final : public FolderLogger {
     const std::string tag(events::kHyperparamsTag);
     discard({tag}, 0);  // TensorBoard shows only the first
     unwritten_ += events::hyperparams_record(all);
-    note(tag, 0);
+    steps_.note_unwritten(tag, 0);
   }
 
   /// TensorBoard's own way to purge takes one step for all tags, and some may count epochs.
   void discard(const std::vector<std::string>& names, std::int64_t step) override {
-    const auto has_later = [&](const std::string& name) {
-      return last_steps_.contains(name) && last_steps_[name] >= step;
-    };
-    if (std::ranges::none_of(names, has_later)) return;
-    flush();
-    for (const fs::path& file : own_files()) {
-      const std::string bytes = read_log_file(file);
-      std::string kept;
-      std::string replaced;
-      for (const events::Record& record : events::records_in(bytes)) {
-        if (record.step < step || std::ranges::count(names, record.tag) == 0) {
-          kept += record.bytes;
-        } else if (record.tag != events::kHyperparamsTag) {
-          replaced += record.bytes;
-        }
-      }
-      if (!replaced.empty()) append_to_log_file(folder() / "replaced.events", replaced);
-      if (kept.size() != bytes.size()) replace_log_file(file, kept);
-    }
-    file_.clear();
+    if (steps_.has_unwritten(names)) flush();
+    steps_.discard(names, step);
   }
 
   void flush() override {
-    if (unwritten_.empty()) return;
-    if (file_.empty()) {
-      // TensorBoard reads files in the order of their names, and several may be made within a second.
-      const std::string number = std::to_string(1'000'000 + own_files().size()).substr(1);
-      const fs::path file =
-          folder() / concat(kEventFilePrefix, std::time(nullptr), '.', number, '.', host_name(), kOwnSuffix);
-      append_to_log_file(file, events::version_record());
-      file_ = file;
+    if (steps_.discards() > 0) {
+      file_.clear();
+      for (const fs::path& file : own_files()) {
+        if (has_discarded(file)) rewrite(file);
+      }
     }
-    append_to_log_file(file_, unwritten_);
-    unwritten_.clear();
+    if (!unwritten_.empty()) {
+      if (file_.empty()) file_ = start_file();
+      append_to_log_file(file_, unwritten_);
+      unwritten_.clear();
+    }
+    steps_.note_flushed();
   }
 
  private:
   void take_up() override {
-    for (const fs::path& file : own_files()) {
-      const std::string bytes = read_log_file(file);
-      for (const events::Record& record : events::records_in(bytes)) note(std::string(record.tag), record.step);
+    for (const fs::path& path : own_files()) {
+      LogReader file(path);
+      read_records(file, [&](const events::Record& record) {
+        steps_.note_written(record.tag, record.step);
+        if (steps_.name_bytes() > kMostLogPieceBytes)
+          refuse_log_file(path, concat("its names have more than ", kMostLogPieceBytes, " bytes"));
+      });
     }
   }
 
-  void note(const std::string& tag, std::int64_t step) {
-    std::int64_t& last = last_steps_.try_emplace(tag, step).first->second;
-    last = std::max(last, step);
+  [[nodiscard]] bool has_discarded(const fs::path& path) const {
+    bool found = false;
+    LogReader file(path);
+    read_records(file,
+                 [&](const events::Record& record) { found = found || steps_.discard_of(record.tag, record.step); });
+    return found;
+  }
+
+  void rewrite(const fs::path& path) const {
+    LogReader file(path);
+    LogDraft kept(path);
+    std::string replaced;
+    const auto set_aside = [&] { append_to_log_file(folder() / "replaced.events", std::exchange(replaced, {})); };
+    read_records(file, [&](const events::Record& record) {
+      if (!steps_.discard_of(record.tag, record.step)) return kept.append(record.bytes);
+      if (record.tag != events::kHyperparamsTag) replaced += record.bytes;
+      if (replaced.size() > kMostLogPieceBytes / 4) set_aside();
+    });
+    // What follows a damaged record is of no use to TensorBoard, but somebody may want to repair it.
+    for (bool has_more = true; has_more; has_more = file.read_more()) {
+      kept.append(file.window());
+      file.consume(file.window().size());
+    }
+    if (!replaced.empty()) set_aside();
+    kept.commit();
+  }
+
+  /// TensorBoard reads files in the order of their names. Several may be made within a second, or after the clock has
+  /// stepped back.
+  [[nodiscard]] fs::path start_file() const {
+    const std::set<fs::path> earlier = own_files();
+    std::int64_t time = std::time(nullptr);
+    for (const fs::path& file : earlier)
+      time =
+          std::max<std::int64_t>(time, std::strtoll(&file.filename().string()[kEventFilePrefix.size()], nullptr, 10));
+    const std::string number = std::to_string(1'000'000 + earlier.size()).substr(1);
+    fs::path file = folder() / concat(kEventFilePrefix, time, '.', number, '.', host_name(), kOwnSuffix);
+    append_to_log_file(file, events::version_record());
+    return file;
   }
 
   [[nodiscard]] std::set<fs::path> own_files() const {
@@ -100,7 +140,7 @@ class TensorBoardLogger final : public FolderLogger {
 
   fs::path file_;
   std::string unwritten_;
-  std::map<std::string, std::int64_t> last_steps_;
+  LoggedSteps steps_;
 };
 
 }  // namespace

@@ -1,4 +1,5 @@
 #include <sys/file.h>
+#include <sys/stat.h>
 
 #include <future>
 #include <thread>
@@ -92,6 +93,95 @@ TEST_F(UnitLogging, AResumedRunContinuesItsFolderWithoutDuplicateSteps) {
   EXPECT_EQ(bytes_in(first_ / "replaced.csv"), "name,step,value\nby_epoch,2,-1\nloss,20,-1\nloss,30,-1\n");
   const std::string replaced = bytes_in(first_ / "replaced.events");
   EXPECT_EQ(events::records_in(replaced).size(), 3);
+}
+
+TEST_F(UnitLogging, ALogOfManyBlocksLosesExactlyTheRepeatedStepsOfEachName) {
+  constexpr int kSteps = 60000;  // more than a megabyte in each file
+  for (const auto& make : {csv_logger, tensorboard_logger}) {
+    const auto first = make(scratch_.path(), {});
+    first->open("run");
+    for (int step = 0; step < kSteps; ++step) first->log_metrics({{"a", 0.125}, {"b", 0.125}, {"c", 0.125}}, step);
+    first->flush();
+    const auto resumed = make(scratch_.path(), {});
+    resumed->open("run");
+    for (const auto& [name, step] : {std::pair("b", 50000), {"a", 55000}, {"new", 0}, {"b", 49999}}) {
+      resumed->discard({name}, step);
+      resumed->log_metrics({{name, 2}}, step);
+    }
+    resumed->flush();
+  }
+  std::string rows = "a,b,c,new,step\n";
+  std::vector<std::string> events;
+  for (int step = 0; step < kSteps; ++step) {
+    rows += c10::str(step < 55000 ? "0.125" : "", ',', step < 49999 ? "0.125" : "", ",0.125,,", step, '\n');
+    if (step < 55000) events.push_back(c10::str("a@", step));
+    if (step < 49999) events.push_back(c10::str("b@", step));
+    events.push_back(c10::str("c@", step));
+  }
+  events.insert(events.end(), {"a@55000", "new@0", "b@49999"});
+  EXPECT_TRUE(bytes_in(first_ / "metrics.csv") == rows + "2,,,,55000\n,,,2,0\n,2,,,49999\n");
+  EXPECT_TRUE(events_in(first_) == events);
+  EXPECT_EQ(occurrences(bytes_in(first_ / "replaced.csv"), "\n"), 1 + 5000 + 10001 + 1);
+  const std::string replaced = bytes_in(first_ / "replaced.events");
+  EXPECT_EQ(events::records_in(replaced).size(), 5000 + 10001 + 1);
+}
+
+TEST_F(UnitLogging, DiscardsWaitForTheFlushSoThatAFileIsRewrittenOnceForAllNames) {
+  const auto logger = csv_logger(scratch_.path());
+  logger->open("run");
+  logger->log_metrics({{"a", 1}, {"b", 1}}, 1);
+  logger->flush();
+  for (const char* name : {"a", "b"}) {
+    logger->discard({name}, 1);
+    logger->log_metrics({{name, 2}}, 1);
+  }
+  EXPECT_EQ(bytes_in(first_ / "metrics.csv"), "a,b,step\n1,1,1\n");
+  logger->flush();
+  EXPECT_EQ(bytes_in(first_ / "metrics.csv"), "a,b,step\n2,,1\n,2,1\n");
+}
+
+TEST_F(UnitLogging, ACsvThatASpreadsheetSavedGoesOn) {
+  csv_logger(scratch_.path())->open("run");
+  write_bytes(first_ / "metrics.csv", "\xEF\xBB\xBFstep,loss\r\n1,0.5\r\n\r\n2,\r\n");
+  const auto logger = csv_logger(scratch_.path());
+  logger->open("run");
+  logger->log_metrics({{"loss", 1}}, 3);
+  logger->flush();
+  EXPECT_EQ(bytes_in(first_ / "metrics.csv"), "loss,step\n0.5,1\n,2\n1,3\n");
+}
+
+TEST_F(UnitLogging, AFileBeyondALimitIsRefusedByNameAndLeftAsItIs) {
+  const auto resume = [&] {
+    for (const auto& logger : {csv_logger(scratch_.path()), tensorboard_logger(scratch_.path())}) {
+      logger->open("run");
+      logger->log_hyperparams({{"lr", 1}});
+    }
+  };
+  resume();
+  const std::string too_long((16 << 20) + 1, 'x');
+  const std::string event_file = "events.out.tfevents.1.heddle";
+  const std::vector<std::array<std::string, 3>> cases = {
+      {"metrics.csv", too_long, "a line has more than 16777216 bytes"},
+      {"metrics.csv", std::string(2 << 20, ','), "more than 1048576 cells"},
+      {"metrics.csv", "loss,step\n\"1,1\n2,2\n", "never closed"},
+      {"metrics.csv", "loss,step\n1,99999999999999999999\n", "as its step"},
+      {"hparams.yaml", too_long, "more than 16777216 bytes"},
+      {"hparams.yaml", std::string(100001, '\n'), "more than 100000 lines"},
+      {event_file, events::scalar_record(too_long, 1, 1), "names have more than"},
+      // A length of 2^40, and its masked CRC-32C.
+      {event_file, std::string("\0\0\0\0\0\1\0\0\xaa\x3d\x6b\xe4", 12), "a record has more than"}};
+  for (const auto& [name, bytes, cause] : cases) {
+    write_bytes(first_ / name, bytes);
+    EXPECT_TRUE(throws<Error>(resume, {first_ / name, cause}));
+    EXPECT_TRUE(bytes_in(first_ / name) == bytes) << cause;
+    fs::remove(first_ / name);
+  }
+  ASSERT_EQ(mkfifo((first_ / "metrics.csv").c_str(), 0600), 0);
+  EXPECT_TRUE(throws<Error>(resume, {"metrics.csv", "not a regular file"}));
+
+  write_bytes(first_ / ".heddle-run", too_long);
+  resume();
+  EXPECT_THAT(names_in(logs_), ElementsAre("version_0", "version_1"));
 }
 
 TEST_F(UnitLogging, AResumedRunAddsToTheHyperparameters) {
@@ -231,6 +321,38 @@ TEST(ProcessLogging, KeepsItsRowsAtAnExitAndFailsTheJobIfALoggerDid) {
     RunningProgram job(with(ranks, scenario + " logger-fails"));
     EXPECT_EQ(job.wait(), 1);
     EXPECT_EQ(occurrences(job.errors(), "the dashboard is down"), 1) << job.errors();
+  }
+}
+
+TEST(ProcessLogging, WhatIsPrintedToAClosedStreamLandsInNoFile) {
+  // Closed by the shell, or by the program before or after `launch`.
+  const std::vector<std::pair<std::string, std::string>> ways = {
+      {"", ">&-"}, {"", "2>&-"}, {"", "<&- >&- 2>&-"}, {"SCENARIO_CLOSE=before", ""}, {"SCENARIO_CLOSE=after", ""}};
+  for (const int ranks : {1, 2}) {
+    for (const auto& [variable, redirection] : ways) {
+      SCOPED_TRACE(c10::str(ranks, " ranks, ", variable, redirection));
+      const ScratchFolder scratch;
+      RunningProgram job(with(c10::str("HEDDLE_DEVICES=", ranks, " LOGS=", scratch.path(), ' ', variable),
+                              program("heddle_scenarios") + " log-and-print " + redirection));
+      EXPECT_EQ(job.wait(), 0) << job.errors();
+      EXPECT_EQ(bytes_in(scratch.path() / "lightning_logs/version_0/metrics.csv"),
+                c10::str("ranks,step\n", ranks, ",0\n", ranks, ",1\n"));
+      for (const fs::path& file : fs::recursive_directory_iterator(scratch.path()))
+        EXPECT_EQ(occurrences(fs::is_directory(file) ? "" : bytes_in(file), "printed"), 0) << file;
+    }
+  }
+}
+
+TEST(ProcessLogging, AForkedChildThatReturnsFromMainLeavesTheJobAlone) {
+  for (const char* options : {"HEDDLE_DEVICES=1", "HEDDLE_DEVICES=2", "HEDDLE_DEVICES=2 HEDDLE_STRATEGY=fsdp"}) {
+    const ScratchFolder scratch;
+    RunningProgram job(
+        with(c10::str(options, " LOGS=", scratch.path()), program("heddle_scenarios") + " fork-and-return"));
+    EXPECT_EQ(job.wait(), 0) << job.errors();
+    EXPECT_THAT(texts_after("the child gave ", job.out()),
+                ::testing::AllOf(::testing::Each("0"), ::testing::Contains("0")));
+    EXPECT_EQ(bytes_in(scratch.path() / "lightning_logs/version_0/metrics.csv"), "seen,step\n1,1\n2,2\n3,3\n4,4\n");
+    EXPECT_EQ(occurrences(job.errors(), "the epoch"), 1) << job.errors();
   }
 }
 
