@@ -18,6 +18,9 @@ bench() {
   elif [[ ${1:-} == checkpoints ]]; then
     build checkpoint_bench
     exec "$build_dir/bin/checkpoint_bench" "${@:2}"
+  elif [[ ${1:-} == growth ]]; then
+    build growth_bench
+    exec "$build_dir/bin/growth_bench" "${@:2}"
   fi
   build "${targets[@]}"
   version=$(libtorch_version)

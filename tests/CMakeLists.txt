@@ -22,7 +22,7 @@ target_link_libraries(heddle_tests PRIVATE heddle_test_jobs ${CMAKE_DL_LIBS})
 set_target_properties(heddle_tests PROPERTIES ENABLE_EXPORTS ON DEFINE_SYMBOL "") # An overrun's report names functions.
 add_dependencies(heddle_tests heddle_cli heddle_scenarios heddle_trainer iris)
 
-# What the tests run, which leaves out three benchmarks.
+# What the tests run, which leaves out most benchmarks.
 add_custom_target(test_programs)
 add_dependencies(test_programs heddle_tests example_tests)
 
