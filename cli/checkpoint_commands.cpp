@@ -64,8 +64,8 @@ int inspect(const Arguments& arguments) {
   }
   const checkpoint::Manifest manifest = checkpoint::read_manifest(arguments.path);
   const std::time_t time = manifest.saved_at / 1'000'000'000;
-  std::cout << "Checkpoint of format " << checkpoint::kFormatVersion << ", saved by " << manifest.world_size
-            << " rank(s) at " << std::put_time(std::gmtime(&time), "%F %T UTC") << '\n';
+  std::cout << "Checkpoint of format " << checkpoint::format_version_of(manifest) << ", saved by "
+            << manifest.world_size << " rank(s) at " << std::put_time(std::gmtime(&time), "%F %T UTC") << '\n';
   list_contents(manifest.common);
   int damaged = 0;
   for (const checkpoint::DataFile& file : manifest.files) {

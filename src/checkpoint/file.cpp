@@ -11,7 +11,9 @@
 #include <utility>
 
 #include "os/descriptor.h"
+#include "os/permissions.h"
 #include "os/platform.h"
+#include "os/standard_streams.h"
 
 namespace heddle::checkpoint {
 namespace {
@@ -24,13 +26,14 @@ constexpr std::uint64_t kWritebackBytes = std::uint64_t{8} << 20;
       error == ELOOP ? "it is a link, which could lead out of its folder" : std::generic_category().message(error);
   const std::string text = concat("Cannot ", action, " ", path.string(), ": ", cause, ".");
   if (action == "read" && (error == ENOENT || error == EIO)) throw Damaged(text);
+  if (action == "read" && (error == EACCES || error == EPERM || error == ELOOP)) throw Inaccessible(text);
   throw CheckpointError(text);
 }
 
 }  // namespace
 
 File::File(fs::path path, int flags, const char* action)
-    : path_(std::move(path)), descriptor_(::open(path_.c_str(), flags | O_CLOEXEC, 0666)) {
+    : path_(std::move(path)), descriptor_(above_standard_streams(::open(path_.c_str(), flags | O_CLOEXEC, 0666))) {
   if (descriptor_ < 0) fail(action, path_);
 }
 
@@ -88,6 +91,8 @@ std::string File::read_all(std::size_t most_bytes) const {
     malformed("Cannot read ", path_.string(), ": it has ", bytes, " bytes, and the limit is ", most_bytes, ".");
   return read(0, bytes);
 }
+
+void File::take_permissions_of(const fs::path& path) const { copy_permissions(path, descriptor_); }
 
 void File::append(std::string_view bytes) {
   while (!bytes.empty()) {

@@ -11,6 +11,12 @@ namespace heddle::checkpoint {
 
 namespace fs = std::filesystem;
 
+/// A file is there, but this process may not read it. It may well be intact.
+class Inaccessible : public CheckpointError {
+ public:
+  using CheckpointError::CheckpointError;
+};
+
 /// An open file or folder. Every failure is a `CheckpointError` that names it. Reading is safe from several threads.
 class File {
  public:
@@ -32,6 +38,8 @@ class File {
   [[nodiscard]] std::string read(std::uint64_t position, std::size_t bytes) const;
   [[nodiscard]] std::string read_all(std::size_t most_bytes) const;
 
+  /// Takes the mode of the file at `path`, if there is one, and its owner and group as far as that is allowed.
+  void take_permissions_of(const fs::path& path) const;
   void append(std::string_view bytes);
   void flush_to_disk() const;
   /// Holds until the file is closed. False if another process has it; true where the filesystem has no locks.

@@ -1,9 +1,10 @@
 #include "checkpoint/folder.h"
 
 #include <algorithm>
-#include <charconv>
-#include <chrono>
+#include <limits>
 #include <set>
+
+#include "checkpoint/series.h"
 
 namespace heddle::checkpoint {
 namespace {
@@ -22,20 +23,14 @@ bool is_own_file(const fs::path& path) {
 
 std::vector<fs::path> children_of(const fs::path& folder) { return {fs::directory_iterator(folder), {}}; }
 
-/// The name with its last number as a '0'. Earlier ones may tell runs apart, as in "fold2-step100".
-std::string series_of(const fs::path& path) {
-  constexpr const char* kDigits = "0123456789";
-  std::string name = path.filename();
-  const std::size_t last = name.find_last_of(kDigits);
-  if (last == std::string::npos) return name;
-  const std::size_t first = name.find_last_not_of(kDigits, last) + 1;
-  return name.replace(first, last + 1 - first, "0");
+bool are_of_one_series(const fs::path& one, const fs::path& other) {
+  return series_of(one.filename()) == series_of(other.filename());
 }
 
 std::string start_of_manifest(const fs::path& folder) {
   if (!fs::is_regular_file(folder / kManifestName)) return {};
   const File file = File::open(folder / kManifestName, File::Links::kFollow);
-  return file.read(0, std::min<std::uint64_t>(file.size(), 200));
+  return file.read(0, std::min<std::uint64_t>(file.size(), kManifestHeadBytes));
 }
 
 bool holds_checkpoint(const fs::path& folder) {
@@ -44,15 +39,41 @@ bool holds_checkpoint(const fs::path& folder) {
   return std::ranges::any_of(children_of(folder), is_own_file);
 }
 
-/// Empty if the manifest is damaged there.
-std::optional<std::int64_t> time_in_manifest(const fs::path& folder) {
-  constexpr std::string_view kKey = "\"saved_at\":";
-  const std::string start = start_of_manifest(folder);
-  const std::size_t at = start.find(kKey);
-  std::int64_t time = 0;
-  if (at == std::string::npos) return std::nullopt;
-  const bool read = std::from_chars(&start[at + kKey.size()], start.data() + start.size(), time).ec == std::errc();
-  return read ? std::optional(time) : std::nullopt;
+struct FoundCheckpoint {
+  /// Empty if the manifest is damaged there, or cannot be opened.
+  std::optional<SaveOrder> order;
+  fs::path path;
+};
+
+/// Empty if `path` is known to be something else.
+std::optional<FoundCheckpoint> checkpoint_at(const fs::path& path) {
+  std::error_code unreachable;
+  if (!fs::is_directory(path, unreachable) || path.string().ends_with(kStagingSuffix)) return std::nullopt;
+  try {
+    if (!holds_checkpoint(path)) return std::nullopt;
+    return FoundCheckpoint{save_order_in(start_of_manifest(path)), path};
+  } catch (const fs::filesystem_error&) {
+    if (path.filename() == "lost+found") return std::nullopt;  // closed to all but root, at the top of many disks
+  } catch (const CheckpointError&) {  // NOLINT(bugprone-empty-catch): whoever goes on to read it gets the error
+  }
+  return FoundCheckpoint{std::nullopt, path};
+}
+
+/// The first save of a series has nothing to match, and other runs may share the folder. So it takes a name that can
+/// never match, or a pile of names that look alike and do not match each other either.
+std::string why_nothing_matches(const fs::path& path, std::span<const fs::path> others, int count) {
+  const std::string name = path.filename();
+  const std::string remedy = R"( End the names in a count, as in "step-400" or "epoch=3-step=400".)";
+  if (outline_of(name).find('0') == std::string::npos)
+    return concat("keep_last has no effect on \"", name, "\", which has no number in it.", remedy);
+  std::map<std::string, std::string> alike;  // a name of each series
+  for (const fs::path& other : others) {
+    if (outline_of(other.filename()) == outline_of(name)) alike.emplace(series_of(other.filename()), other.filename());
+  }
+  if (std::ssize(alike) < std::max(count, 2)) return {};
+  return concat("keep_last matches no other checkpoint in ", path.parent_path().string(), ": \"", name, "\" and \"",
+                alike.begin()->second, "\" differ in more than their last number and their epoch, so both stay.",
+                remedy);
 }
 
 /// A damaged manifest cannot say which files are its own, so then all stay. Throws for a newer format.
@@ -82,7 +103,7 @@ void remove_checkpoint(const fs::path& folder) {
 void remove_abandoned_staging_folders(const fs::path& path) {
   const fs::path own = staging_folder_of(path);
   for (const fs::path& sibling : children_of(path.parent_path())) {
-    if (series_of(sibling) != series_of(own) || !fs::is_directory(fs::symlink_status(sibling))) continue;
+    if (!are_of_one_series(sibling, own) || !fs::is_directory(fs::symlink_status(sibling))) continue;
     File folder = File::open_folder(sibling);
     if (folder.try_lock()) remove_checkpoint(sibling);
   }
@@ -158,41 +179,58 @@ void Destination::commit(const std::string& manifest, const std::string& save_id
 }
 
 std::vector<fs::path> checkpoints_in(const fs::path& folder) {
-  std::vector<std::pair<std::int64_t, fs::path>> found;
   if (!fs::exists(folder)) return {};
-  if (holds_checkpoint(folder)) found.emplace_back(time_in_manifest(folder).value_or(0), folder);
+  constexpr std::int64_t kLatest = std::numeric_limits<std::int64_t>::max();
+  std::vector<std::pair<SaveOrder, fs::path>> found;
   for (const fs::path& child : children_of(folder)) {
-    std::error_code closed;  // a folder such as lost+found may be unreadable
-    const bool readable = fs::directory_iterator(child, closed) != fs::directory_iterator();
-    if (!readable || child.string().ends_with(kStagingSuffix) || !holds_checkpoint(child)) continue;
-    // A checkpoint whose time cannot be read comes first, so that its damage is reported.
-    found.emplace_back(time_in_manifest(child).value_or(std::numeric_limits<std::int64_t>::max()), child);
+    // One whose place is unknown comes first, so that what is wrong with it is reported.
+    if (const auto one = checkpoint_at(child)) found.emplace_back(one->order.value_or(SaveOrder{kLatest, 0}), child);
   }
+  if (const auto itself = checkpoint_at(folder)) found.emplace_back(itself->order.value_or(SaveOrder{}), folder);
   std::ranges::sort(found, std::greater());
   std::vector<fs::path> paths(found.size());
   std::ranges::transform(found, paths.begin(), [](const auto& entry) { return entry.second; });
   return paths;
 }
 
-void keep_newest_of_series(const fs::path& path, int count) {
+std::int64_t last_sequence_around(const fs::path& path) {
+  std::int64_t last = 0;
+  const auto note = [&](const fs::path& other) {
+    std::error_code closed;
+    if (!fs::exists(other / kManifestName, closed)) return;  // without listing what may be a dataset's folder
+    if (const auto one = checkpoint_at(other); one && one->order) last = std::max(last, one->order->sequence);
+  };
+  for (const fs::path& folder : {path.parent_path(), path}) {
+    note(folder);
+    std::error_code closed_or_absent;
+    for (const fs::path& child : fs::directory_iterator(folder, closed_or_absent)) note(child);
+  }
+  return last;
+}
+
+std::string keep_newest_of_series(const fs::path& path, int count) {
+  std::vector<fs::path> others = checkpoints_in(path.parent_path());
+  std::erase_if(others, [&](const fs::path& other) { return other == path || other == path.parent_path(); });
+  if (std::ranges::none_of(others, [&](const fs::path& other) { return are_of_one_series(other, path); }))
+    return why_nothing_matches(path, others, count);
   int kept = 1;
-  for (const fs::path& other : checkpoints_in(path.parent_path())) {
-    if (other == path || other == path.parent_path() || series_of(other) != series_of(path) || fs::is_symlink(other))
-      continue;
+  for (const fs::path& other : others) {
+    if (!are_of_one_series(other, path) || fs::is_symlink(other)) continue;
+    std::optional<File> lock;
     try {
       read_manifest(other);
+      lock.emplace(File::open_folder(other));
     } catch (const CheckpointError&) {
       continue;  // it does not count as a kept checkpoint, and is not deleted either
     }
-    if (kept++ < count) continue;
-    File lock = File::open_folder(other);
-    if (!lock.try_lock()) continue;
+    if (kept++ < count || !lock->try_lock()) continue;
     const auto is_ours = [](const fs::path& file) { return is_own_file(file) || file.filename() == kManifestName; };
     // Renamed before it is deleted, so that a kill leaves no partial checkpoint. The next save deletes what is left.
     const fs::path doomed = std::ranges::all_of(children_of(other), is_ours) ? staging_folder_of(other) : other;
     fs::rename(other, doomed);
     remove_checkpoint(doomed);
   }
+  return {};
 }
 
 }  // namespace heddle::checkpoint

@@ -39,11 +39,15 @@ class Destination {
   std::optional<File> lock_;
 };
 
-/// The checkpoints directly inside `folder`, and itself if it is one, damaged or not, the last saved first.
+/// The checkpoints directly inside `folder`, and itself if it is one, the last saved first. Those that are too damaged
+/// to tell, or cannot be opened, come before all.
 std::vector<fs::path> checkpoints_in(const fs::path& folder);
 
-/// Keeps `path` and the `count - 1` newest of its series: the folders beside it whose names differ only in their last
-/// number.
-void keep_newest_of_series(const fs::path& path, int count);
+/// The greatest `Manifest::sequence` of the checkpoints that may be compared with one at `path`.
+std::int64_t last_sequence_around(const fs::path& path);
+
+/// Keeps `path` and the `count - 1` newest of its series among the folders beside it. Returns a warning if the names
+/// keep that from working, or else "".
+[[nodiscard]] std::string keep_newest_of_series(const fs::path& path, int count);
 
 }  // namespace heddle::checkpoint

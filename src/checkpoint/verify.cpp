@@ -37,7 +37,8 @@ void verify_share(const fs::path& folder, const Manifest& manifest, std::size_t 
   }
 }
 
-/// Returns a description of the damage on every rank, or "" if the checkpoint is intact. Other failures throw.
+/// Says on every rank what is damaged or may not be opened, or returns "" if the checkpoint is intact. Other failures,
+/// such as a lack of descriptors, throw: they are no reason to go back to older work.
 std::string find_damage(Group& group, const fs::path& folder, const Call& call, Manifest& manifest) {
   std::string damage;
   const auto noting_damage = [&](const std::function<void()>& work) {
@@ -45,12 +46,14 @@ std::string find_damage(Group& group, const fs::path& folder, const Call& call, 
       work();
     } catch (const Damaged& error) {
       damage = error.what();
+    } catch (const Inaccessible& error) {
+      damage = error.what();
     }
   };
-  std::string text;
-  text = ask_rank_zero(group, call, [&] {
-    noting_damage([&] { text = read_manifest_text(folder); });
-    return text;
+  const std::string text = ask_rank_zero(group, call, [&] {
+    std::string read;
+    noting_damage([&] { read = read_manifest_text(folder); });
+    return read;
   });
   run_on_all_ranks(group, call, [&] {
     if (!damage.empty()) return;

@@ -15,10 +15,18 @@ void require_replaceable(const fs::path& path) {
   if (!fs::exists(path)) return;
   try {
     if (fs::is_regular_file(path) && (fs::is_empty(path) || holds_only_weights(path))) return;
+  } catch (const Inaccessible&) {
+    throw;
   } catch (const CheckpointError&) {  // NOLINT(bugprone-empty-catch)
   }
   throw CheckpointError(
       concat(path.string(), " holds something other than one model's weights, which Heddle does not overwrite."));
+}
+
+/// The file need not exist yet. `fs::exists` has thrown by now if the links form a loop.
+fs::path behind_links(fs::path path) {
+  while (fs::is_symlink(path)) path = path.parent_path() / fs::read_symlink(path);
+  return path;
 }
 
 /// Beside `path`, in place of any that a killed write left there.
@@ -48,9 +56,11 @@ void write_weights(const fs::path& path, std::span<const TensorHeading> tensors,
         concat("The name of ", path.string(), " must say its format: end it in .safetensors or .pt."));
   }
   require_replaceable(path);
-  create_folders_durably(path.parent_path());
-  File file = create_partial_file(path);
+  const fs::path target = behind_links(path);
+  create_folders_durably(target.parent_path());
+  File file = create_partial_file(target);
   try {
+    file.take_permissions_of(target);
     if (is_torch) {
       write_torch_file(file, tensors, [&](std::size_t index) { return packed(values(index)); });
     } else {
@@ -58,7 +68,7 @@ void write_weights(const fs::path& path, std::span<const TensorHeading> tensors,
       for (std::size_t index = 0; index < tensors.size(); ++index) file.append(bytes_of(packed(values(index))));
     }
     file.flush_to_disk();
-    rename_durably(file.path(), path);
+    rename_durably(file.path(), target);
   } catch (...) {
     std::error_code renamed;
     fs::remove(file.path(), renamed);

@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <thread>
+#include <utility>
 
 #include "base/json.h"
 #include "base/unique_digits.h"
@@ -39,6 +40,8 @@ Manifest merge_shares(std::span<const std::string> shares, const fs::path& folde
       throw_not_shared(path, "rank 0 does not see " + file.name);
   }
   manifest.saved_at = std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count();
+  // No less than the time, so that checkpoints which are moved together from several folders are in order too.
+  manifest.sequence = std::max(last_sequence_around(path) + 1, manifest.saved_at);
   return manifest;
 }
 
@@ -60,7 +63,7 @@ std::string readable_text(const Manifest& manifest) {
 }  // namespace
 
 void write_checkpoint(Group& group, const fs::path& path, const Share& share, const SaveOptions& options,
-                      CallSite site) {
+                      bool& has_warned, CallSite site) {
   const Call call{"save", site};
   std::optional<Destination> destination;
   const std::string answer = ask_rank_zero(group, call, [&] {
@@ -93,7 +96,8 @@ void write_checkpoint(Group& group, const fs::path& path, const Share& share, co
     if (!destination) return;
     destination->commit(manifest, save_id);
     destination.reset();
-    if (options.keep_last) keep_newest_of_series(path, *options.keep_last);
+    const std::string warning = options.keep_last ? keep_newest_of_series(path, *options.keep_last) : "";
+    if (!warning.empty() && !std::exchange(has_warned, true)) notice(warning);
   });
 }
 

@@ -73,9 +73,10 @@ std::vector<std::string> check_against_declared(const optim::Optimizer& optimize
                              ". To settle it, write the value or \"", key, "\": \"auto\" in its params."));
   }
   if (decays_otherwise(optimizer, *built, declared)) {
-    notices.push_back(concat("The program's optimizer decays weights otherwise than the DeepSpeed file's adam_w_mode "
-                             "says. Build torch::optim::",
-                             built->type == "adam" ? "AdamW" : "Adam", ", or change adam_w_mode."));
+    notices.push_back(
+        concat("The program's optimizer decays weights otherwise than the DeepSpeed file's adam_w_mode "
+               "says. Build torch::optim::",
+               built->type == "adam" ? "AdamW" : "Adam", ", or change adam_w_mode."));
   }
   return notices;
 }

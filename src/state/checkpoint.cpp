@@ -5,6 +5,7 @@
 #include "checkpoint/all_ranks.h"
 #include "checkpoint/background.h"
 #include "checkpoint/folder.h"
+#include "checkpoint/format/pack.h"
 #include "checkpoint/verify.h"
 #include "checkpoint/writer.h"
 #include "state/job_state.h"
@@ -29,7 +30,11 @@ void print_warnings(const detail::Archive& archive, const Group& world) {
 std::set<std::string> entries_that_differ(const checkpoint::Manifest& manifest) {
   std::set<std::string> entries;
   const auto note = [&](const auto& keyed) {
-    for (const auto& item : keyed) entries.insert(item.first.substr(0, item.first.find('/')));
+    for (const auto& item : keyed) {
+      const std::string& key = item.first;
+      const bool is_pack = key.starts_with(checkpoint::kPackPrefix);
+      entries.insert(is_pack ? key.substr(checkpoint::kPackPrefix.size()) : key.substr(0, key.find('/')));
+    }
   };
   for (const auto& own : manifest.by_rank) note(own.second.tensors), note(own.second.values);
   entries.erase("");
@@ -57,23 +62,26 @@ void save_checkpoint(detail::Runtime& job, const std::filesystem::path& path, co
     job.journal.flush();
     target = checkpoint::resolved(path);
     detail::transfer_state(snapshot, "", state);
+    snapshot.close_pack();
     transfer_job_state(snapshot, job, /*same_ranks=*/true);
   });
   print_warnings(snapshot, world);
   checkpoint::Share share = snapshot.share_out(job.mesh, call);
-  if (!options.background) return checkpoint::write_checkpoint(world, target, share, options, site);
+  bool& has_warned = job.has_warned_of_keep_last;
+  if (!options.background) return checkpoint::write_checkpoint(world, target, share, options, has_warned, site);
 
   run_on_all_ranks(world, call, [&] { share.detach(); });
-  job.background_saver.start(world, [target, share = std::move(share), options, site](Group& group) {
-    checkpoint::write_checkpoint(group, target, share, options, site);
+  job.background_saver.start(world, [target, share = std::move(share), options, &has_warned, site](Group& group) {
+    checkpoint::write_checkpoint(group, target, share, options, has_warned, site);
   });
 }
 
 Mismatches load_checkpoint(detail::Runtime& job, const std::filesystem::path& path, const State& state,
                            LoadOptions options, CallSite site) {
   Group& world = *job.mesh.world;
-  const std::vector<std::string> names = detail::names_in(state);
-  world.agree({concat("load of {", join(names), "} from ", path), site});
+  const std::vector<std::string> listed = detail::names_in(state);
+  const std::set<std::string> names(listed.begin(), listed.end());
+  world.agree({concat("load of {", join(listed), "} from ", path), site});
   checkpoint::finish_background_saves();
 
   const Call call{"load", site};
@@ -86,11 +94,12 @@ Mismatches load_checkpoint(detail::Runtime& job, const std::filesystem::path& pa
     if (!options.partial) transfer_job_state(restore, job, same_ranks);
   };
   const auto is_wanted = [&](const std::string& key) {
-    return options.partial ? std::ranges::count(names, key.substr(0, key.find('/'))) > 0 : !key.starts_with('/');
+    return options.partial ? names.contains(key.substr(0, key.find('/'))) : !key.starts_with('/');
   };
 
   Mismatches mismatches;
   run_on_all_ranks(world, call, [&] {
+    restore.read_packs(path, is_wanted);
     walk();
     mismatches = restore.mismatches(is_wanted);
     if (!options.strict) return;
@@ -102,7 +111,7 @@ Mismatches load_checkpoint(detail::Runtime& job, const std::filesystem::path& pa
   run_on_all_ranks(world, {"load, which had begun to change the state", site}, walk);
 
   for (const std::string& entry : entries_that_differ(manifest)) {
-    if (same_ranks || std::ranges::count(names, entry) == 0) continue;
+    if (same_ranks || !names.contains(entry)) continue;
     restore.warnings.push_back(concat("\"", entry, "\" differed between the ", manifest.world_size,
                                       " ranks that saved it. Every rank now has rank 0's."));
   }

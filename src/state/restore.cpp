@@ -9,6 +9,9 @@
 namespace heddle::checkpoint {
 namespace {
 
+/// A packed tensor is told from others by its address in memory.
+constexpr std::size_t kNoFile = std::numeric_limits<std::size_t>::max();
+
 const char* kind_of(const Scalar& value) {
   static constexpr std::array kKinds = {"a bool", "an integer", "an integer", "a floating-point number", "a string"};
   return kKinds.at(value.index());
@@ -44,8 +47,12 @@ std::string list(const char* heading, const std::vector<std::string>& keys) {
 
 }  // namespace
 
+void Restore::note_asked(const std::string& key) {
+  if (mode == Mode::kCheck && !packs_.note_asked(key)) asked_.insert(key);
+}
+
 bool Restore::ask(const std::string& key, bool found) {
-  asked_.insert(key);
+  note_asked(key);
   if (found || mode != Mode::kCheck) return found;
   if (has_value(key) || find_tensor(key) != nullptr) {
     note_misfit(key, has_value(key) ? "it was not saved as a tensor" : "it was saved as a tensor");
@@ -58,7 +65,8 @@ bool Restore::ask(const std::string& key, bool found) {
 
 bool Restore::scalar(const std::string& key, Scalar& value, bool /*shared*/) {
   if (!ask(key, has_value(key))) return false;
-  const Scalar& saved = source_.contents.values.at(key);
+  const auto record = packs_.find(key);
+  const Scalar saved = record ? record->value() : source_.contents.values.at(key);
   if (convert(saved, value)) return true;
   const bool same_kind = std::string_view(kind_of(saved)) == kind_of(value);
   note_misfit(key, same_kind ? "the saved number does not fit the variable"
@@ -77,13 +85,16 @@ bool Restore::tensor(const std::string& key, const LocalShard& shard) {
                 concat(saved, text_of(stored->shape), " in the file, ", shard.dtype, text_of(shard.shape), " here"));
     return false;
   }
+  const auto record = packs_.find(key);
   for (const Part& part : shard.parts) {
     if (at::has_internal_overlap(part.values) == at::MemOverlap::Yes) {
       note_misfit(key, "its elements share memory here, as after expand()");
       return false;
     }
     if (mode == Mode::kAssign) {
-      source_.read(*stored, part);
+      record ? copy_from_pack(record->tensor(), part) : source_.read(*stored, part);
+    } else if (record) {
+      origins_[part.values.const_data_ptr()].emplace(kNoFile, reinterpret_cast<std::uintptr_t>(record->key.data()));
     } else {
       source_.prepare(*stored, part);
       origins_[part.values.const_data_ptr()].emplace(stored->parts.front().file, stored->parts.front().position);
@@ -92,10 +103,10 @@ bool Restore::tensor(const std::string& key, const LocalShard& shard) {
   return true;
 }
 
-void Restore::alias(const std::string& key, const std::string& /*first_key*/) { asked_.insert(key); }
+void Restore::alias(const std::string& key, const std::string& /*first_key*/) { note_asked(key); }
 
 void Restore::note_misfit(const std::string& key, const std::string& difference) {
-  asked_.insert(key);
+  note_asked(key);
   if (mode == Mode::kCheck && misfits_.insert(key).second) noted_.misshapen.push_back(concat(key, ": ", difference));
 }
 
@@ -104,7 +115,13 @@ bool Restore::has_misfit_under(const std::string& key) const {
   return misfits_.contains(key) || (next != misfits_.end() && next->starts_with(key + '/'));
 }
 
+bool Restore::has_value(const std::string& key) const {
+  const auto record = packs_.find(key);
+  return record ? !record->is_tensor() : source_.contents.values.contains(key);
+}
+
 const StoredTensor* Restore::find_tensor(const std::string& key) const {
+  if (const auto record = packs_.find(key)) return record->is_tensor() ? &packs_.form_of(record->tensor()) : nullptr;
   const auto found = source_.contents.tensors.find(key);
   return found != source_.contents.tensors.end() ? &found->second : nullptr;
 }
@@ -123,6 +140,7 @@ Mismatches Restore::mismatches(const std::function<bool(const std::string&)>& co
   };
   note_extra(source_.contents.values);
   note_extra(source_.contents.tensors);
+  packs_.list_unasked(all.extra);
   return all;
 }
 

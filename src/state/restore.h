@@ -6,6 +6,7 @@
 
 #include "checkpoint/source.h"
 #include "state/archive.h"
+#include "state/loaded_packs.h"
 
 namespace heddle::checkpoint {
 
@@ -14,15 +15,20 @@ class Restore final : public detail::Archive {
  public:
   explicit Restore(Source source) : source_(std::move(source)) { mode = Mode::kCheck; }
 
+  /// Reads the packs of those of the State's entries that `is_wanted` picks, from the checkpoint at `path`.
+  void read_packs(const fs::path& path, const std::function<bool(const std::string&)>& is_wanted) {
+    packs_ = naming(path, [&] { return LoadedPacks(source_, is_wanted); });
+  }
+
   bool scalar(const std::string& key, Scalar& value, bool shared) override;
   bool tensor(const std::string& key, const LocalShard& shard) override;
   void alias(const std::string& key, const std::string& first_key) override;
   void note_misfit(const std::string& key, const std::string& difference) override;
 
   [[nodiscard]] const StoredTensor* find_tensor(const std::string& key) const override;
-  [[nodiscard]] bool has_value(const std::string& key) const override { return source_.contents.values.contains(key); }
+  [[nodiscard]] bool has_value(const std::string& key) const override;
   [[nodiscard]] std::size_t key_count() const override {
-    return source_.contents.tensors.size() + source_.contents.values.size();
+    return source_.contents.tensors.size() + source_.contents.values.size() + packs_.size();
   }
   [[nodiscard]] bool has_misfit_under(const std::string& key) const override;
   [[nodiscard]] bool is_contested(const at::Tensor& tensor) const override;
@@ -34,7 +40,10 @@ class Restore final : public detail::Archive {
   /// Notes that the walk asked for `key`, and what is wrong if the file does not have it as the kind asked for.
   bool ask(const std::string& key, bool found);
 
+  void note_asked(const std::string& key);
+
   Source source_;
+  LoadedPacks packs_;
   std::set<std::string> asked_;
   std::set<std::string> misfits_;
   Mismatches noted_;

@@ -1,11 +1,16 @@
 #include "state/snapshot.h"
 
+#include <ATen/ops/from_blob.h>
+
 #include <algorithm>
+#include <memory>
+#include <utility>
 
 #include "base/hash.h"
 #include "base/json.h"
 #include "checkpoint/all_ranks.h"
 #include "checkpoint/format/checksum.h"
+#include "checkpoint/format/pack.h"
 
 namespace heddle::checkpoint {
 namespace {
@@ -13,6 +18,15 @@ namespace {
 using Digests = std::map<std::string, std::uint64_t>;
 
 constexpr std::uint64_t kShared = 0;  // the digest of a value on which the ranks agree anyway
+
+// This many small things are listed in the manifest before any is packed, so that an ordinary state stays in format 1,
+// and that no pack is made for a handful.
+constexpr std::size_t kListedInAll = 4096;
+constexpr std::size_t kListedInEntry = 16;
+
+[[noreturn]] void throw_named_twice(const std::string& key) {
+  throw UsageError(concat("[save] Two things in the state are both named \"", key, "\"."));
+}
 
 Digests digests_of_rank_zero(Group& world, const Call& call, const Digests& own) {
   return decode_json<Digests>(ask_rank_zero(world, call, [&] { return encode_json(own); })).value();
@@ -44,11 +58,55 @@ class WriterAssignment {
 }  // namespace
 
 void Snapshot::claim(const std::string& key) {
-  if (!keys_.insert(key).second)
-    throw UsageError(concat("[save] Two things in the state are both named \"", key, "\"."));
+  if (!keys_.insert(key).second) throw_named_twice(key);
+}
+
+std::optional<std::string_view> Snapshot::key_in_pack(const std::string& key) {
+  const std::string_view entry = std::string_view(key).substr(0, key.find('/'));
+  if (entry != entry_) {
+    close_pack();
+    entry_ = entry;
+    packable_in_entry_ = 0;
+  }
+  ++packable_in_all_;
+  if (++packable_in_entry_ <= kListedInEntry || packable_in_all_ <= kListedInAll || entry.empty()) return std::nullopt;
+  return std::string_view(key).substr(entry.size() + 1);
+}
+
+bool Snapshot::pack(const std::string& key, const Scalar& value) {
+  const auto name = key_in_pack(key);
+  return name && add_to_pack(pack_, *name, value);
+}
+
+bool Snapshot::pack(const std::string& key, const LocalShard& shard) {
+  // A model's tensors, which all have their values checked, stay where `load_weights` and Python find them.
+  if (shard.kind != LocalShard::Kind::kOwn || shard.value_check != ValueCheck::kAnything) return false;
+  const Dtype* dtype = dtype_of(shard.dtype);
+  if (elements_of(shard.shape) * dtype->bytes > kMostPackedBytes) return false;
+  const auto name = key_in_pack(key);
+  if (!name) return false;
+  if (shard.parts.empty()) return add_to_pack(pack_, *name, PackedTensor{dtype, shard.shape, false, {}});
+  const at::Tensor& values = shard.parts.front().values;
+  return add_to_pack(pack_, *name, PackedTensor{dtype, shard.shape, !values.is_cpu(), bytes_of(packed(values))});
+}
+
+void Snapshot::close_pack() {
+  if (pack_.empty()) return;
+  const auto bytes = std::make_shared<std::string>(std::exchange(pack_, {}));
+  const PackIndex index(*bytes);  // throws now what a load would
+  const std::string prefix = entry_ + '/';
+  for (auto key = keys_.lower_bound(prefix); key != keys_.end() && key->starts_with(prefix); ++key) {
+    if (index.find(key->substr(prefix.size()))) throw_named_twice(*key);
+  }
+  const at::Tensor tensor = at::from_blob(bytes->data(), {std::ssize(*bytes)}, [bytes](void* /*data*/) {}, at::kByte);
+  tensors_.emplace_back(concat(kPackPrefix, entry_), whole_shard(tensor));
 }
 
 bool Snapshot::scalar(const std::string& key, Scalar& value, bool shared) {
+  if (!shared && pack(key, value)) {
+    ++packed_count_;
+    return true;
+  }
   claim(key);
   if (shared) shared_keys_.insert(key);
   plain_.values[key] = value;
@@ -56,8 +114,12 @@ bool Snapshot::scalar(const std::string& key, Scalar& value, bool shared) {
 }
 
 bool Snapshot::tensor(const std::string& key, const LocalShard& shard) {
-  claim(key);
   if (dtype_of(shard.dtype) == nullptr) note_misfit(key, concat("a file cannot hold the dtype ", shard.dtype));
+  if (pack(key, shard)) {
+    ++packed_count_;
+    return true;
+  }
+  claim(key);
   tensors_.emplace_back(key, shard);
   return true;
 }

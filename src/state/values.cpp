@@ -39,8 +39,7 @@ std::vector<std::string> detail::names_in(const State& state) {
 }
 
 void State::transfer(detail::Archive& archive, const std::string& key) const {
-  for (const Entry& entry : entries_)
-    entry.transfer_(archive, key.empty() ? entry.name_ : key + '/' + entry.name_);
+  for (const Entry& entry : entries_) entry.transfer_(archive, key.empty() ? entry.name_ : key + '/' + entry.name_);
 }
 
 namespace detail {

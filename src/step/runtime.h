@@ -46,6 +46,8 @@ struct Runtime {
   Mesh mesh;
   /// Set by `launch`. It outlives the models, whose prefetches may still be taking rounds.
   std::optional<StopPoll> stop_poll;
+  /// A save in the background sets it too, so it outlives the saver.
+  bool has_warned_of_keep_last = false;
   checkpoint::BackgroundSaver background_saver;
   DataParallel models;
   StepVerdict verdict;

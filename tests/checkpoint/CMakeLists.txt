@@ -9,7 +9,7 @@ file(GENERATE OUTPUT fixtures.h
      CONTENT "#pragma once\ninline constexpr const char* kFixtures = \"${CMAKE_CURRENT_SOURCE_DIR}/fixtures\";\n")
 target_include_directories(heddle_tests PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 
-heddle_suite(checkpoint.files "CheckpointFiles.*:CheckpointValues.*:CheckpointFormats.*")
+heddle_suite(checkpoint.files "CheckpointFiles.*:CheckpointValues.*:CheckpointPack*:CheckpointFormats.*")
 heddle_suite(checkpoint.processes "ProcessCheckpoint*")
 heddle_suite(checkpoint.layouts "CheckpointLayouts.*" --ranks=4)
 heddle_suite(checkpoint.ddp.1 "CheckpointRanks.*")

@@ -7,6 +7,8 @@
 #include "checkpoint/file.h"
 #include "checkpoint/folders.h"
 #include "checkpoint/format/checksum.h"
+#include "checkpoint/series.h"
+#include "process/jobs.h"
 #include "support/expect.h"
 #include "support/job.h"
 #include "support/training.h"
@@ -32,6 +34,24 @@ class CheckpointFiles : public ::testing::Test {
     text.replace(text.find(old_text), old_text.size(), new_text);
     text.replace(13, 16, concat(std::hex, std::setfill('0'), std::setw(16), checkpoint::checksum_of(text.substr(29))));
     write_bytes(path_ / "manifest.json", text);
+  }
+
+  /// Gives a field of a checkpoint's manifest another number, or with none removes the field.
+  void set_field(const fs::path& checkpoint, const std::string& name, std::optional<std::int64_t> number) {
+    const fs::path usual = std::exchange(path_, checkpoint);
+    const std::string text = bytes_in(path_ / "manifest.json");
+    const std::size_t start = text.find('"' + name + '"');
+    edit_manifest(text.substr(start, text.find(',', start) + 1 - start),
+                  number ? concat('"', name, "\":", *number, ',') : "");
+    path_ = usual;
+  }
+  /// What saves under these names print, as a job of their own.
+  std::string notices_of_saving(const fs::path& folder, std::initializer_list<const char*> names, int keep_last) {
+    auto fabric = launch_job();
+    ::testing::internal::CaptureStderr();
+    for (const char* name : names) fabric.save(folder / name, {}, {.background = true, .keep_last = keep_last});
+    fabric.finish_saving();
+    return ::testing::internal::GetCapturedStderr();
   }
 
   Fabric fabric_ = launch_job();
@@ -145,6 +165,119 @@ TEST_F(CheckpointFiles, KeepLastPrunesItsOwnSeriesAndTheNewestIntactOneIsFound) 
 TEST_F(CheckpointFiles, KeepLastLeavesAnotherRunAlone) {
   for (const char* name : {"fold1-step9", "fold2-step1", "fold2-step2"}) save(folder_ / name, 0, {.keep_last = 1});
   EXPECT_THAT(names_in(folder_), ElementsAre("fold1-step9", "fold2-step2"));
+}
+
+TEST_F(CheckpointFiles, KeepLastLetsTheEpochVaryToo) {
+  const auto names = {"run2-step-100", "epoch=1-step=200", "epoch=2-step=400", "epoch=10-step=2000", "step-100"};
+  EXPECT_EQ(notices_of_saving(folder_, names, 2), "");
+  EXPECT_THAT(names_in(folder_), ElementsAre("epoch=10-step=2000", "epoch=2-step=400", "run2-step-100", "step-100"));
+
+  using checkpoint::series_of;
+  EXPECT_EQ(series_of("net_epoch03_step7.ckpt"), series_of("net_epoch12_step80.ckpt"));
+  EXPECT_EQ(series_of("myEpoch-3-it-7"), series_of("myEpoch-4-it-8"));
+  EXPECT_NE(series_of("run1-epoch3-step7"), series_of("run2-epoch3-step7"));
+  EXPECT_NE(series_of("run1-epoch3"), series_of("run2-epoch3"));
+  EXPECT_NE(series_of("epochs10-step7"), series_of("epochs20-step7"));
+  EXPECT_NE(series_of("nepoch10-step7"), series_of("nepoch20-step7"));
+  EXPECT_NE(series_of("max_epoch=10-epoch=1-step=7"), series_of("max_epoch=20-epoch=1-step=7"));
+}
+
+TEST_F(CheckpointFiles, KeepLastWarnsOnceWhereTheNamesKeepItFromMatching) {
+  const std::string losses =
+      notices_of_saving(folder_ / "a", {"step=1-loss=0.9", "step=2-loss=0.7", "step=3-loss=0.5", "step=4-loss=0.4"}, 2);
+  EXPECT_TRUE(contains(losses, {"keep_last", "step=3-loss=0.5", "epoch=3-step=400"}));
+  EXPECT_EQ(occurrences(losses, "[heddle]"), 1);
+  EXPECT_EQ(names_in(folder_ / "a").size(), 4);
+  EXPECT_TRUE(contains(notices_of_saving(folder_ / "b", {"v-3fa9", "v-b07c", "v-1d2e"}, 1), {"keep_last"}));
+  EXPECT_TRUE(contains(notices_of_saving(folder_ / "c", {"latest"}, 3), {"keep_last", "no number"}));
+  EXPECT_EQ(notices_of_saving(folder_ / "d", {"actor-1", "critic-1", "target-1", "run1-step-5", "run2-step-1"}, 1), "");
+}
+
+TEST_F(CheckpointFiles, AClockThatStepsBackChangesNeitherWhatIsKeptNorWhatIsNewest) {
+  constexpr std::int64_t kFuture = 4'000'000'000'000'000'000;
+  for (const int step : {1, 2}) {
+    save(folder_ / concat("step-", step), step);
+    for (const char* field : {"saved_at", "sequence"})
+      set_field(folder_ / concat("step-", step), field, kFuture + step);
+  }
+  for (const int step : {3, 4}) save(folder_ / concat("step-", step), step, {.keep_last = 2});
+  EXPECT_THAT(names_in(folder_), ElementsAre("step-3", "step-4"));
+  EXPECT_EQ(fabric_.newest_checkpoint(folder_), folder_ / "step-4");
+  save(folder_ / "step-3", 5);
+  EXPECT_EQ(fabric_.newest_checkpoint(folder_), folder_ / "step-3");
+}
+
+TEST_F(CheckpointFiles, CheckpointsWithoutASequenceAreTheOlderAndGoByTheirTimes) {
+  for (const int step : {2, 1}) {
+    save(folder_ / concat("step-", step), step);
+    set_field(folder_ / concat("step-", step), "sequence", std::nullopt);
+    set_field(folder_ / concat("step-", step), "saved_at", 4'000'000'000'000'000'000 + step);
+  }
+  EXPECT_EQ(load(*fabric_.newest_checkpoint(folder_)), 2);
+  save(folder_ / "step-3", 3, {.keep_last = 2});
+  EXPECT_THAT(names_in(folder_), ElementsAre("step-2", "step-3"));
+  EXPECT_EQ(fabric_.newest_checkpoint(folder_), folder_ / "step-3");
+
+  save(folder_ / "elsewhere/step-4", 4);
+  fs::rename(folder_ / "elsewhere/step-4", folder_ / "step-4");
+  EXPECT_EQ(fabric_.newest_checkpoint(folder_), folder_ / "step-4");
+}
+
+TEST_F(CheckpointFiles, ACheckpointThatCannotBeOpenedIsPassedOverAndNeverRemoved) {
+  const uid_t user = geteuid();
+  fs::permissions(folder_, fs::perms::all);
+  const auto restore = c10::make_scope_exit([&] {
+    fs::permissions(folder_ / "step-2", fs::perms::owner_all);
+    fs::permissions(folder_ / "lost+found", fs::perms::owner_all);
+    EXPECT_EQ(seteuid(user), 0);
+  });
+  ASSERT_EQ(seteuid(user == 0 ? 65534 : user), 0);  // root may read anything
+  for (const int step : {1, 2, 3, 4, 5}) save(folder_ / concat("step-", step), step);
+  fs::create_directory(folder_ / "lost+found");
+  for (const fs::path& closed : {folder_ / "lost+found", folder_ / "step-2", folder_ / "step-3/manifest.json",
+                                 data_file_in(folder_ / "step-4")}) {
+    fs::permissions(closed, fs::perms::none);
+  }
+  fs::rename(folder_ / "step-5/manifest.json", folder_ / "step-5/moved");
+  fs::create_symlink("moved", folder_ / "step-5/manifest.json");
+
+  ::testing::internal::CaptureStderr();
+  EXPECT_EQ(fabric_.newest_checkpoint(folder_), folder_ / "step-1");
+  const std::string notices = ::testing::internal::GetCapturedStderr();
+  EXPECT_TRUE(contains(notices, {"step-2", "step-3", "step-4", "step-5", "Permission denied"}));
+  EXPECT_EQ(occurrences(notices, "Passing over"), 4);
+  save(folder_ / "step-6", 6, {.keep_last = 2});
+  EXPECT_THAT(names_in(folder_), ElementsAre("lost+found", "step-2", "step-3", "step-4", "step-5", "step-6"));
+}
+
+TEST_F(CheckpointFiles, WeightsKeepTheModeOfTheirFileAndGoThroughLinks) {
+  for (const std::string extension : {".pt", ".safetensors"}) {
+    const fs::path link = folder_ / ("latest" + extension);
+    const fs::path file = folder_ / ("store/model" + extension);
+    fs::create_symlink("between" + extension, link);
+    fs::create_symlink("store/model" + extension, folder_ / ("between" + extension));
+    fabric_.save_weights(link, make_mlp(2));
+    fs::permissions(file, fs::perms(0640));
+    fabric_.save_weights(link, model_);
+    EXPECT_TRUE(fs::is_symlink(link));
+    EXPECT_EQ(fs::status(file).permissions(), fs::perms(0640));
+    const auto loaded = make_mlp(2);
+    fabric_.load_weights(file, loaded);
+    EXPECT_TRUE(all_near(loaded->parameters(), model_->parameters(), 0));
+  }
+  EXPECT_THAT(names_in(folder_ / "store"), ElementsAre("model.pt", "model.safetensors"));
+  fs::create_symlink("loop.pt", folder_ / "loop.pt");
+  EXPECT_TRUE(throws<CheckpointError>([&] { fabric_.save_weights(folder_ / "loop.pt", model_); }, {"loop.pt"}));
+}
+
+TEST_F(CheckpointFiles, AManifestBeyondALimitIsRefusedByName) {
+  save(path_, 1);
+  std::string lists;
+  for (int count = 0; count <= 1 << 21; ++count) lists += "[],";
+  edit_manifest("\"models\":[", "\"models\":[" + lists);
+  EXPECT_TRUE(throws<CheckpointError>([&] { load(path_); }, {path_ / "manifest.json", "more than 2097152 values"}));
+  fs::resize_file(path_ / "manifest.json", (256 << 20) + 1);
+  EXPECT_TRUE(throws<CheckpointError>([&] { load(path_); }, {path_ / "manifest.json", "the limit is 268435456"}));
 }
 
 TEST_F(CheckpointFiles, WeightsReplaceOnlyWeightsAndABufferMayBeInfiniteButNotNan) {

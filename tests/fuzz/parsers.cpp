@@ -6,8 +6,10 @@
 #include <string>
 
 #include "checkpoint/format/manifest.h"
+#include "checkpoint/format/pack.h"
 #include "checkpoint/format/safetensors.h"
 #include "checkpoint/format/state_dict.h"
+#include "logging/csv_line.h"
 
 namespace heddle::checkpoint {
 namespace {
@@ -53,6 +55,25 @@ void fuzz_manifest(std::string_view text) {
   }
 }
 
+void fuzz_pack(std::string_view pack) {
+  const PackIndex index(pack);
+  for (std::size_t number = 0; number < index.size(); ++number) {
+    const PackRecord record = index.at(number);
+    if (index.find(record.key) != number) std::abort();
+    if (!record.is_tensor()) continue;
+    const PackedTensor tensor = record.tensor();
+    require_inside(stored_whole(*tensor.dtype, tensor.shape, 0).parts.at(0), *tensor.dtype, tensor.bytes.size());
+  }
+}
+
+void fuzz_csv(std::string_view text) {
+  std::vector<std::string_view> cells;
+  while (const auto length = split_csv_line(text, 8, cells)) {
+    if (cells.empty() || cells.size() > 9 || join(cells, ",").size() >= *length || *length > text.size()) std::abort();
+    text.remove_prefix(*length);
+  }
+}
+
 }  // namespace
 }  // namespace heddle::checkpoint
 
@@ -60,10 +81,9 @@ void fuzz_manifest(std::string_view text) {
 extern "C" int LLVMFuzzerTestOneInput(const char* data, std::size_t size) {
   using namespace heddle::checkpoint;  // NOLINT(google-build-using-namespace)
   static const auto kTarget = [] {
-    const std::map<std::string, void (*)(std::string_view)> targets = {{"manifest", fuzz_manifest},
-                                                                       {"pickle", fuzz_pickle},
-                                                                       {"safetensors", fuzz_safetensors},
-                                                                       {"shard_index", fuzz_shard_index}};
+    const std::map<std::string, void (*)(std::string_view)> targets = {
+        {"csv", fuzz_csv},       {"manifest", fuzz_manifest},       {"pack", fuzz_pack},
+        {"pickle", fuzz_pickle}, {"safetensors", fuzz_safetensors}, {"shard_index", fuzz_shard_index}};
     const char* name = std::getenv("HEDDLE_FUZZ");
     return targets.at(name != nullptr ? name : "");
   }();

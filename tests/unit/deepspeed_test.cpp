@@ -105,14 +105,16 @@ TEST_F(UnitDeepSpeed, BadFilesAreNamedByLineOrKey) {
 }
 
 TEST_F(UnitDeepSpeed, AFileBeyondALimitIsRefusedByName) {
-  EXPECT_TRUE(is_refused("{\"a\":" + std::string(20000, '[') + std::string(20000, ']') + "}", {"ds.json", "32 levels"}));
+  EXPECT_TRUE(
+      is_refused("{\"a\":" + std::string(20000, '[') + std::string(20000, ']') + "}", {"ds.json", "32 levels"}));
   EXPECT_TRUE(is_refused("{\"a\":[" + join(std::vector<int>(70000)) + "]}", {"ds.json", "65536 values"}));
   EXPECT_TRUE(is_refused("{\"" + std::string(2000, 'a') + "\": [1, 2]}", {"ds.json", "1024 bytes"}));
   EXPECT_TRUE(throws<UsageError>([] { resolve_config({.deepspeed_config = "/dev/zero"}, 1); },
                                  {"/dev/zero", "more than 4194304 bytes"}));
 }
 
-// The expected values in the next four are from DeepSpeed 0.19's runtime/{config,constants,engine}.py and zero/config.py.
+// The expected values in the next four are from DeepSpeed 0.19's runtime/{config,constants,engine}.py and
+// zero/config.py.
 
 TEST_F(UnitDeepSpeed, DefaultsThatDifferAreKeptAndNamedUntilTheFileSettlesThem) {
   EXPECT_EQ(config_of("{}").sharding.stage, 2);

@@ -3,6 +3,7 @@
 #include <bit>
 #include <charconv>
 #include <cmath>
+#include <utility>
 
 namespace heddle::checkpoint {
 namespace {
@@ -71,14 +72,18 @@ StoredTensor tensor_of(const Json& json) {
 
 }  // namespace
 
-Json json_of(const Contents& contents) {
-  Json json = {{"tensors", Json::object()},
-               {"values", Json::object()},
-               {"aliases", contents.aliases},
-               {"absent", contents.absent}};
-  for (const auto& [key, tensor] : contents.tensors) json["tensors"][key] = json_of(tensor);
-  for (const auto& [key, value] : contents.values) json["values"][key] = json_of(value);
-  return json;
+void append_fields(std::string& text, const Contents& contents) {
+  // One entry at a time, since JSON values take ten times the memory of their text.
+  const auto append_section = [&](std::string_view name, const auto& entries) {
+    text += concat(",\"", name, "\":{");
+    const char* separator = "";
+    for (const auto& [key, entry] : entries)
+      text += std::exchange(separator, ",") + Json(key).dump() + ':' + json_of(entry).dump();
+    text += '}';
+  };
+  text += concat("\"absent\":", Json(contents.absent).dump(), ",\"aliases\":", Json(contents.aliases).dump());
+  append_section("tensors", contents.tensors);
+  append_section("values", contents.values);
 }
 
 bool add_entry(Contents& contents, std::string_view section, const std::string& key, const Json& value) {

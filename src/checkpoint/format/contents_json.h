@@ -7,7 +7,8 @@
 
 namespace heddle::checkpoint {
 
-Json json_of(const Contents& contents);
+/// Adds the members of a JSON object, without its braces.
+void append_fields(std::string& text, const Contents& contents);
 /// Adds one member of `section`, which is a field of the contents such as "tensors". False for any other field.
 bool add_entry(Contents& contents, std::string_view section, const std::string& key, const Json& value);
 

@@ -8,6 +8,7 @@
 
 #include "checkpoint/format/checksum.h"
 #include "checkpoint/format/contents_json.h"
+#include "checkpoint/format/pack.h"
 
 namespace heddle::checkpoint {
 namespace {
@@ -29,7 +30,8 @@ std::optional<std::int64_t> number_in_head(std::string_view text, std::string_vi
   if (at == std::string_view::npos) return std::nullopt;
   std::int64_t number = 0;
   const auto read = std::from_chars(head.data() + at + label.size(), head.data() + head.size(), number);
-  return read.ec == std::errc() ? std::optional(number) : std::nullopt;
+  // Its successor must be one that `count_of` takes.
+  return read.ec == std::errc() && number >= 0 && number < std::int64_t{1} << 62 ? std::optional(number) : std::nullopt;
 }
 
 /// Moves the contents into `manifest` as they are parsed, and returns the rest. There may be millions of entries, which
@@ -47,6 +49,7 @@ Json parse_contents_into(Manifest& manifest, std::string_view text) {
 
 void read_fields_into(Manifest& manifest, const Json& root) {
   manifest.saved_at = count_of(root.at("saved_at"));
+  if (root.contains("sequence")) manifest.sequence = count_of(root.at("sequence"));
   manifest.world_size = int_of(root.at("world_size"));
   manifest.tensor_parallel = int_of(root.at("tensor_parallel"));
   for (const Json& entry : array_of(root.at("files"))) {
@@ -100,6 +103,22 @@ bool looks_like_manifest(std::string_view text) {
   return text.substr(0, kManifestHeadBytes).find(kFormatName) != std::string_view::npos;
 }
 
+std::optional<SaveOrder> save_order_in(std::string_view head) {
+  const auto saved_at = number_in_head(head, "saved_at");
+  if (!saved_at) return std::nullopt;
+  return SaveOrder{number_in_head(head, "sequence").value_or(0), *saved_at};
+}
+
+int format_version_of(const Manifest& manifest) {
+  const auto has_pack = [](const Contents& contents) {
+    const auto first = contents.tensors.lower_bound(std::string(kPackPrefix));
+    return first != contents.tensors.end() && first->first.starts_with(kPackPrefix);
+  };
+  const bool some_rank_has =
+      std::ranges::any_of(manifest.by_rank, [&](const auto& own) { return has_pack(own.second); });
+  return has_pack(manifest.common) || some_rank_has ? 2 : 1;
+}
+
 std::string manifest_text(const Manifest& manifest) {
   Json files = Json::array();
   for (const DataFile& file : manifest.files) {
@@ -107,18 +126,21 @@ std::string manifest_text(const Manifest& manifest) {
     std::ranges::transform(file.checksums, checksums.begin(), to_hex);
     files.push_back({{"name", file.name}, {"bytes", file.bytes}, {"checksums", checksums}});
   }
-  Json ranks = Json::array();
+  std::string text =
+      concat(kBeforeChecksum, to_hex(0), R"(","format":")", kFormatName, R"(","version":)", format_version_of(manifest),
+             ",\n\"saved_at\":", manifest.saved_at, ",\"sequence\":", manifest.sequence,
+             ",\"world_size\":", manifest.world_size, ",\"tensor_parallel\":", manifest.tensor_parallel,
+             ",\n\"files\":", files.dump(), ",\n\"models\":", Json(manifest.models).dump(), ",\n\"common\":{");
+  append_fields(text, manifest.common);
+  text += "},\n\"ranks\":[";
   for (const auto& [rank, contents] : manifest.by_rank) {
-    ranks.push_back(json_of(contents));
-    ranks.back()["rank"] = rank;
+    text += concat(text.ends_with('[') ? "" : ",", "{\"rank\":", rank, ',');
+    append_fields(text, contents);
+    text += '}';
   }
-  const std::string rest =
-      concat(R"(","format":")", kFormatName, R"(","version":)", kFormatVersion,  //
-             ",\n\"saved_at\":", manifest.saved_at, ",\"world_size\":", manifest.world_size,
-             ",\"tensor_parallel\":", manifest.tensor_parallel,  //
-             ",\n\"files\":", files.dump(), ",\n\"models\":", Json(manifest.models).dump(),
-             ",\n\"common\":", json_of(manifest.common).dump(), ",\n\"ranks\":", ranks.dump(), "}\n");
-  return concat(kBeforeChecksum, to_hex(checksum_of(rest)), rest);
+  text += "]}\n";
+  text.replace(kBeforeChecksum.size(), 16, to_hex(checksum_of(std::string_view(text).substr(kChecksumEnd))));
+  return text;
 }
 
 Manifest parse_manifest(std::string_view text) {
@@ -131,11 +153,13 @@ Manifest parse_manifest(std::string_view text) {
     malformed(problem, ". Its checksum is wrong too");
   }
   return reading_json([&] {
-    Manifest manifest;
-    const Json root = parse_contents_into(manifest, text);
-    if (root.at("format").get<std::string>() != kFormatName) malformed("it is not the manifest of a Heddle checkpoint");
+    if (!looks_like_manifest(text)) {
+      parse_object(text);  // which may have more to say
+      malformed("it is not the manifest of a Heddle checkpoint");
+    }
+    // Before the contents are parsed, because only the text's size limits them.
     if (!intact) malformed("it does not match its checksum, so it is damaged or was edited");
-    read_fields_into(manifest, root);
+    Manifest manifest = parse_partial_manifest(text);
     require_whole(manifest);
     return manifest;
   });

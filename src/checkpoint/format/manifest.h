@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -10,7 +11,8 @@
 /// docs/checkpoint-format.md specifies all of this. What a release wrote, every later one must read.
 namespace heddle::checkpoint {
 
-inline constexpr int kFormatVersion = 1;
+/// The newest that can be read.
+inline constexpr int kFormatVersion = 2;
 inline constexpr const char* kManifestName = "manifest.json";
 /// A manifest of any version says within this many bytes what it is and when it was saved.
 inline constexpr std::size_t kManifestHeadBytes = 200;
@@ -26,6 +28,8 @@ struct DataFile {
 struct Manifest {
   /// Nanoseconds since 1970.
   std::int64_t saved_at = 0;
+  /// Greater than that of every checkpoint that lay beside it, whatever the clock did. 0 if the manifest has none.
+  std::int64_t sequence = 0;
   int world_size = 1;
   int tensor_parallel = 1;
   std::vector<DataFile> files = {};
@@ -37,6 +41,20 @@ struct Manifest {
 
 /// Whether the text was meant as a manifest of any version, damaged or not.
 bool looks_like_manifest(std::string_view text);
+
+/// Of two checkpoints, the one that was saved later has the greater.
+struct SaveOrder {
+  std::int64_t sequence;
+  std::int64_t saved_at;
+
+  auto operator<=>(const SaveOrder&) const = default;
+};
+
+/// From a manifest's first `kManifestHeadBytes`. Empty if it is damaged there.
+std::optional<SaveOrder> save_order_in(std::string_view head);
+
+/// The oldest format that can hold it, so that older releases read as much as they can.
+int format_version_of(const Manifest& manifest);
 
 std::string manifest_text(const Manifest& manifest);
 /// Checks the version, the checksum, and that every tensor is whole and within its files.
