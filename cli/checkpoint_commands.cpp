@@ -4,7 +4,9 @@
 #include <iomanip>
 #include <iostream>
 
+#include "base/lower_case.h"
 #include "checkpoint/folder.h"
+#include "checkpoint/format/foreign_tensor.h"
 #include "checkpoint/verify.h"
 #include "checkpoint/weights_reader.h"
 #include "checkpoint/weights_writer.h"
@@ -42,6 +44,10 @@ void list_contents(const checkpoint::Contents& contents) {
   std::map<std::string, std::string> rows;
   std::uint64_t bytes = 0;
   for (const auto& [key, tensor] : contents.tensors) {
+    if (!is_readable(tensor)) {
+      rows[key] = "unreadable: " + tensor.foreign->problem;
+      continue;
+    }
     rows[key] = concat(tensor.dtype->name, ' ', checkpoint::text_of(tensor.shape), "  ", size_text(tensor.bytes()));
     bytes += tensor.bytes();
   }
@@ -56,12 +62,33 @@ void list_contents(const checkpoint::Contents& contents) {
   std::cout << contents.tensors.size() << " tensors, " << size_text(bytes) << '\n';
 }
 
-int inspect(const Arguments& arguments) {
-  if (!checkpoint::is_checkpoint(arguments.path)) {
-    list_contents(checkpoint::open_weights_file(arguments.path, arguments.entry).contents);
-    std::cout << "Checksums: none, as this is not a checkpoint\n";
-    return 0;
+void report_choice(const Arguments& arguments, const checkpoint::OpenedWeights& weights) {
+  const auto report = [&](const std::string& text) {
+    heddle::notice(printable(concat("In ", arguments.path, ", ", text), 2000));
+  };
+  if (!weights.choice.empty()) report(weights.choice + ". To choose, pass --entry.");
+  if (!weights.left_out.empty()) report(concat("left out what is not a tensor: ", heddle::join(weights.left_out), '.'));
+}
+
+int inspect_weights(const Arguments& arguments) {
+  checkpoint::OpenedWeights weights = checkpoint::open_weights_file(arguments.path, arguments.entry);
+  report_choice(arguments, weights);
+  list_contents(weights.source.contents);
+  bool has_checksums = false;
+  for (const auto& [name, tensor] : weights.source.contents.tensors) {
+    try {
+      has_checksums |= weights.source.check_crc(tensor);
+    } catch (const checkpoint::Damaged& error) {
+      std::cout << "  " << printable(error.what(), 2000) << "\nChecksums: FAILED at " << printable(name, 200) << '\n';
+      return 1;
+    }
   }
+  std::cout << "Checksums: " << (has_checksums ? "ok" : "none, as this file has none") << '\n';
+  return 0;
+}
+
+int inspect(const Arguments& arguments) {
+  if (!checkpoint::is_checkpoint(arguments.path)) return inspect_weights(arguments);
   const checkpoint::Manifest manifest = checkpoint::read_manifest(arguments.path);
   const std::time_t time = manifest.saved_at / 1'000'000'000;
   std::cout << "Checkpoint of format " << checkpoint::format_version_of(manifest) << ", saved by "
@@ -81,19 +108,34 @@ int inspect(const Arguments& arguments) {
   return damaged == 0 ? 0 : 1;
 }
 
+void require_exportable(const Arguments& arguments, const std::string& name, const checkpoint::StoredTensor& tensor) {
+  const auto refuse = [&](const std::string& problem) {
+    throw heddle::CheckpointError(concat("Cannot export \"", name, "\" from ", arguments.path, ": ", problem, '.'));
+  };
+  if (!is_readable(tensor)) refuse(tensor.foreign->problem);
+  if (is_written_as_pairs(*tensor.dtype) && heddle::in_lower_case(arguments.out).ends_with(".safetensors")) {
+    refuse("safetensors has no complex128. Export to a .pt file");
+  }
+}
+
 int export_weights(const Arguments& arguments) {
   const std::filesystem::path out = checkpoint::resolved(arguments.out);
   if (std::filesystem::exists(out))
     throw heddle::CheckpointError(concat(arguments.out, " exists. Remove it, or choose another name."));
   heddle::Group alone;
-  checkpoint::Source source =
+  checkpoint::OpenedWeights weights =
       checkpoint::is_checkpoint(arguments.path)
           ? open_weights_in(arguments.path, checkpoint::verified_manifest(alone, arguments.path, {"verify"}),
                             arguments.entry)
           : checkpoint::open_weights_file(arguments.path, arguments.entry);
+  report_choice(arguments, weights);
+  checkpoint::Source& source = weights.source;
   std::vector<checkpoint::TensorHeading> headings;
   headings.reserve(source.contents.tensors.size());
-  for (const auto& [name, tensor] : source.contents.tensors) headings.push_back({name, tensor.dtype, tensor.shape});
+  for (const auto& [name, tensor] : source.contents.tensors) {
+    require_exportable(arguments, name, tensor);
+    headings.push_back({name, tensor.dtype, tensor.shape});
+  }
   checkpoint::sort_for_writing(headings);
   checkpoint::write_weights(out, headings, [&](std::size_t index) {
     return source.read_whole(source.contents.tensors.at(headings[index].name));

@@ -33,12 +33,6 @@ std::string start_of_manifest(const fs::path& folder) {
   return file.read(0, std::min<std::uint64_t>(file.size(), kManifestHeadBytes));
 }
 
-bool holds_checkpoint(const fs::path& folder) {
-  const std::string start = start_of_manifest(folder);
-  if (looks_like_manifest(start)) return true;
-  return std::ranges::any_of(children_of(folder), is_own_file);
-}
-
 struct FoundCheckpoint {
   /// Empty if the manifest is damaged there, or cannot be opened.
   std::optional<SaveOrder> order;
@@ -125,6 +119,12 @@ std::string data_file_name(const std::string& save_id, int rank) {
 
 fs::path staging_folder_of(const fs::path& path) {
   return path.parent_path() / concat('.', path.filename().string(), kStagingSuffix);
+}
+
+bool holds_checkpoint(const fs::path& folder) {
+  const std::string start = start_of_manifest(folder);
+  if (looks_like_manifest(start)) return true;
+  return std::ranges::any_of(children_of(folder), is_own_file);
 }
 
 std::string read_manifest_text(const fs::path& folder) {

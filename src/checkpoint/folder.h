@@ -16,6 +16,9 @@ std::string data_file_name(const std::string& save_id, int rank);
 /// Where the first save to `path` is written, so that `path` does not exist until it is whole.
 fs::path staging_folder_of(const fs::path& path);
 
+/// Whether the folder has Heddle's manifest or data files, damaged or not.
+bool holds_checkpoint(const fs::path& folder);
+
 std::string read_manifest_text(const fs::path& folder);
 Manifest read_manifest(const fs::path& folder);
 

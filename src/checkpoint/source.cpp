@@ -7,6 +7,8 @@
 
 #include <algorithm>
 
+#include "checkpoint/format/foreign_tensor.h"
+
 namespace heddle::checkpoint {
 namespace {
 
@@ -78,6 +80,10 @@ void read_box(const File& file, std::uint64_t position, const Dtype& dtype, cons
 
 }  // namespace
 
+ByteSource byte_source_of(const File& file) {
+  return {file.size(), [&file](std::uint64_t position, std::size_t bytes) { return file.read(position, bytes); }};
+}
+
 const File& Source::file(std::size_t index) {
   if (const auto found = open_.find(index); found != open_.end()) return found->second;
   if (open_.size() == kMostOpenFiles) open_.erase(open_.begin());
@@ -86,8 +92,21 @@ const File& Source::file(std::size_t index) {
 
 void Source::prepare(const StoredTensor& tensor, const Part& into) {
   for (const StoredPart& part : tensor.parts) {
-    if (overlap_of(part, *tensor.dtype, into)) file(part.file);
+    if (!overlap_of(part, *tensor.dtype, into)) continue;
+    file(part.file);
+    check_crc(tensor);
   }
+}
+
+bool Source::check_crc(const StoredTensor& tensor) {
+  if (!tensor.foreign || tensor.foreign->storage.crc == 0) return false;
+  const Record& storage = tensor.foreign->storage;
+  const std::size_t index = tensor.parts.front().file;
+  if (intact_storages_.contains({index, storage.range.start})) return true;
+  const ByteSource bytes = byte_source_of(file(index));
+  naming(paths_[index], [&] { require_intact(bytes, storage); });
+  intact_storages_.emplace(index, storage.range.start);
+  return true;
 }
 
 void Source::read(const StoredTensor& tensor, const Part& into) {
@@ -95,12 +114,15 @@ void Source::read(const StoredTensor& tensor, const Part& into) {
   for (const StoredPart& part : tensor.parts) {
     if (const auto overlap = overlap_of(part, *tensor.dtype, into)) {
       read_box(file(part.file), overlap->position, *tensor.dtype, part.strides, overlap->into);
+      if (tensor.foreign && tensor.foreign->conjugate) overlap->into.conj_physical_();
+      if (tensor.foreign && tensor.foreign->negative) overlap->into.neg_();
     }
   }
 }
 
 at::Tensor Source::read_whole(const StoredTensor& tensor) {
   at::Tensor whole = at::empty(tensor.shape, at::TensorOptions(scalar_type_of(*tensor.dtype)));
+  check_crc(tensor);
   read(tensor, {Shape(tensor.shape.size()), whole});
   return whole;
 }

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "base/lower_case.h"
 #include "base/unique_digits.h"
 #include "checkpoint/torch_file.h"
 #include "checkpoint/weights_reader.h"
@@ -41,6 +42,14 @@ File create_partial_file(const fs::path& path) {
   return file;
 }
 
+void warn_of_pairs(const fs::path& path, std::span<const TensorHeading> tensors) {
+  const auto found =
+      std::ranges::find_if(tensors, [](const auto& tensor) { return is_written_as_pairs(*tensor.dtype); });
+  if (found == tensors.end()) return;
+  notice(concat("safetensors has no complex128, so ", path.string(), " has tensors such as \"", found->name,
+                "\" as pairs of float64. Heddle reads them back; Python needs torch.view_as_complex, or a .pt file."));
+}
+
 }  // namespace
 
 void sort_for_writing(std::vector<TensorHeading>& tensors) {
@@ -49,7 +58,7 @@ void sort_for_writing(std::vector<TensorHeading>& tensors) {
 
 void write_weights(const fs::path& path, std::span<const TensorHeading> tensors,
                    const std::function<at::Tensor(std::size_t)>& values) {
-  const fs::path extension = path.extension();
+  const std::string extension = in_lower_case(path.extension());
   const bool is_torch = extension == ".pt" || extension == ".pth" || extension == ".bin";
   if (!is_torch && extension != ".safetensors") {
     throw CheckpointError(
@@ -64,6 +73,7 @@ void write_weights(const fs::path& path, std::span<const TensorHeading> tensors,
     if (is_torch) {
       write_torch_file(file, tensors, [&](std::size_t index) { return packed(values(index)); });
     } else {
+      warn_of_pairs(path, tensors);
       file.append(safetensors_prefix(tensors));
       for (std::size_t index = 0; index < tensors.size(); ++index) file.append(bytes_of(packed(values(index))));
     }

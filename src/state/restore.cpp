@@ -6,6 +6,8 @@
 #include <limits>
 #include <utility>
 
+#include "checkpoint/format/foreign_tensor.h"
+
 namespace heddle::checkpoint {
 namespace {
 
@@ -77,6 +79,10 @@ bool Restore::scalar(const std::string& key, Scalar& value, bool /*shared*/) {
 bool Restore::tensor(const std::string& key, const LocalShard& shard) {
   const StoredTensor* stored = find_tensor(key);
   if (!ask(key, stored != nullptr)) return false;
+  if (!is_readable(*stored)) {
+    note_misfit(key, stored->foreign->problem);
+    return false;
+  }
   const c10::ScalarType saved = scalar_type_of(*stored->dtype);
   const bool converts = saved == shard.dtype || (c10::isFloatingType(saved) && c10::isFloatingType(shard.dtype)) ||
                         (c10::isComplexType(saved) && c10::isComplexType(shard.dtype));

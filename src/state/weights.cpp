@@ -110,10 +110,13 @@ Mismatches load_model_weights(Group& world, const std::filesystem::path& path, c
   std::optional<checkpoint::Restore> restore;
   Mismatches mismatches;
   run_on_all_ranks(world, call, [&] {
-    checkpoint::Source source =
+    checkpoint::OpenedWeights weights =
         manifest ? open_weights_in(path, *manifest, options.entry) : checkpoint::open_weights_file(path, options.entry);
-    checkpoint::rename_and_transpose(source.contents.tensors, options);
-    detail::transfer_model(restore.emplace(std::move(source)), "", model);
+    if (world.rank() == 0 && !weights.choice.empty()) {
+      notice(concat("[load_weights] In ", path.string(), ", ", weights.choice, ". To choose, set .entry."));
+    }
+    checkpoint::rename_and_transpose(weights.source.contents.tensors, options);
+    detail::transfer_model(restore.emplace(std::move(weights.source)), "", model);
     mismatches = restore->mismatches([](const std::string&) { return true; });
     if (!options.strict) return;
     checkpoint::require_no_mismatches(mismatches, path,

@@ -35,7 +35,7 @@ add_custom_command(OUTPUT ${fuzzer} COMMAND ${HEDDLE_FUZZ_COMPILER} ${sanitizers
 add_custom_target(fuzzers ALL DEPENDS ${fuzzer})
 add_dependencies(test_programs fuzzers)
 
-foreach(parser csv manifest pack pickle safetensors shard_index)
+foreach(parser csv manifest pack pickle safetensors shard_index torch_archive)
   file(GLOB seeds ${CMAKE_CURRENT_SOURCE_DIR}/seeds/${parser}/*)
   list(JOIN seeds "," seeds)
   add_test(NAME fuzz.${parser} COMMAND ${fuzzer} -seed=1 -runs=5000 -timeout=20 -malloc_limit_mb=64 -verbosity=0 -seed_inputs=${seeds})

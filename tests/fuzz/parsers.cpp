@@ -8,7 +8,7 @@
 #include "checkpoint/format/manifest.h"
 #include "checkpoint/format/pack.h"
 #include "checkpoint/format/safetensors.h"
-#include "checkpoint/format/state_dict.h"
+#include "checkpoint/format/torch_archive.h"
 #include "logging/csv_line.h"
 
 namespace heddle::checkpoint {
@@ -24,10 +24,22 @@ void require_inside(const StoredPart& part, const Dtype& dtype, std::uint64_t en
   if (last < 0 || part.position + ((last + 1) * dtype.bytes) > end) std::abort();
 }
 
+void require_inside(const StoredTensor& tensor, std::uint64_t end) {
+  if (is_readable(tensor)) require_inside(tensor.parts.at(0), *tensor.dtype, end);
+  if (tensor.foreign && tensor.foreign->storage.range.end > end) std::abort();
+}
+
+ByteSource source_of(std::string_view file) {
+  return {file.size(), [file](std::uint64_t position, std::size_t bytes) {
+            if (position > file.size() || bytes > file.size() - position) std::abort();
+            return std::string(file.substr(position, bytes));
+          }};
+}
+
 void fuzz_safetensors(std::string_view file) {
   const std::size_t length = header_length(file, file.size());
   for (const auto& [name, tensor] : parse_safetensors_header(file.substr(kLengthBytes, length), file.size())) {
-    require_inside(tensor.parts.at(0), *tensor.dtype, file.size());
+    require_inside(tensor, file.size());
   }
 }
 
@@ -37,9 +49,24 @@ void fuzz_shard_index(std::string_view text) {
   }
 }
 
+/// On its own, since a mutation inside an archive would break the pickle's CRC.
 void fuzz_pickle(std::string_view bytes) {
-  for (const auto& dict : parse_state_dicts(bytes, [](const std::string&) { return ByteRange{64, 1024}; })) {
-    for (const auto& [name, tensor] : dict.second) require_inside(tensor.parts.at(0), *tensor.dtype, 1024);
+  const Pickle pickle(source_of(bytes), {0, bytes.size()});
+  const StateDicts dicts = find_state_dicts(pickle);
+  const auto locate = [](const std::string&) { return Record{{64, 1024}}; };
+  is_only_weights(dicts);
+  for (const StateDict& dict : dicts.all) {
+    for (const auto& [name, value] : dict.tensors) require_inside(tensor_of(name, value, locate), 1024);
+  }
+  choose_weights(dicts, "", locate);
+}
+
+/// The zip archive and the legacy format.
+void fuzz_torch_archive(std::string_view file) {
+  const ChosenWeights weights = TorchArchive(source_of(file)).weights("");
+  for (const auto& [name, tensor] : weights.tensors) {
+    require_inside(tensor, file.size());
+    require_intact(source_of(file), tensor.foreign->storage);
   }
 }
 
@@ -81,9 +108,13 @@ void fuzz_csv(std::string_view text) {
 extern "C" int LLVMFuzzerTestOneInput(const char* data, std::size_t size) {
   using namespace heddle::checkpoint;  // NOLINT(google-build-using-namespace)
   static const auto kTarget = [] {
-    const std::map<std::string, void (*)(std::string_view)> targets = {
-        {"csv", fuzz_csv},       {"manifest", fuzz_manifest},       {"pack", fuzz_pack},
-        {"pickle", fuzz_pickle}, {"safetensors", fuzz_safetensors}, {"shard_index", fuzz_shard_index}};
+    const std::map<std::string, void (*)(std::string_view)> targets = {{"csv", fuzz_csv},
+                                                                       {"manifest", fuzz_manifest},
+                                                                       {"pack", fuzz_pack},
+                                                                       {"pickle", fuzz_pickle},
+                                                                       {"safetensors", fuzz_safetensors},
+                                                                       {"shard_index", fuzz_shard_index},
+                                                                       {"torch_archive", fuzz_torch_archive}};
     const char* name = std::getenv("HEDDLE_FUZZ");
     return targets.at(name != nullptr ? name : "");
   }();

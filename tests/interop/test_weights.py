@@ -2,12 +2,16 @@
 
 import json
 import re
+import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import lightning
 import pytest
 import timm
 import torch
+import torch.distributed.checkpoint
 import transformers
 import xxhash
 from huggingface_hub import hf_hub_download
@@ -135,6 +139,17 @@ def test_every_dtype_goes_from_python_and_back(tmp_path):
         assert {key: (value.dtype, value.tolist()) for key, value in loaded.items()} == {
             key: (value.dtype, value.tolist()) for key, value in tensors.items()
         }
+
+
+def test_a_distributed_checkpoint_is_read_after_the_command_that_heddle_names(tmp_path):
+    weights = torch.nn.Linear(3, 2).state_dict()
+    torch.distributed.checkpoint.save({"model": weights, "step": 3}, checkpoint_id=tmp_path / "run", no_dist=True)
+    with pytest.raises(AssertionError) as refusal:
+        run("heddle", "inspect", tmp_path / "run")
+    command = re.search(r"Convert it first: python (.*)", str(refusal.value))[1]
+    subprocess.run([sys.executable, *shlex.split(command)], cwd=tmp_path, check=True)
+    run("heddle", "export", tmp_path / "converted.pt", tmp_path / "out.safetensors")
+    torch.testing.assert_close(load_file(tmp_path / "out.safetensors"), dict(weights), atol=0, rtol=0)
 
 
 def test_the_format_page_is_enough_to_read_a_checkpoint(tmp_path):

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <set>
 #include <span>
 #include <string>
@@ -31,6 +32,8 @@ inline constexpr std::size_t kMostHeaderBytes = std::size_t{100} << 20;
 inline constexpr std::size_t kMostManifestBytes = std::size_t{256} << 20;
 inline constexpr std::size_t kMostNesting = 32;
 inline constexpr std::size_t kMostDimensions = 32;
+/// In one file of weights, or one index. A checkpoint may have more.
+inline constexpr std::size_t kMostTensors = std::size_t{1} << 19;
 
 struct Dtype {
   std::string_view name;  // safetensors'
@@ -58,11 +61,15 @@ struct StoredPart {
   Shape strides;
 };
 
+struct ForeignTensor;
+
 struct StoredTensor {
   const Dtype* dtype = nullptr;
   Shape shape;
   std::vector<StoredPart> parts;
   bool was_on_accelerator = false;
+  /// Null in a checkpoint.
+  std::shared_ptr<const ForeignTensor> foreign = {};
 
   [[nodiscard]] std::uint64_t bytes() const { return elements_of(shape) * dtype->bytes; }
 };

@@ -1,27 +1,33 @@
 #include "checkpoint/format/pickle.h"
 
 #include <algorithm>
-#include <cstring>
-#include <map>
-
-#include "checkpoint/format/contents.h"
+#include <charconv>
 
 namespace heddle::checkpoint {
 namespace {
 
-using Kind = PickleNode::Kind;
-using Items = std::vector<std::uint32_t>;
+using Kind = PickleValue::Kind;
+using Ids = std::vector<std::uint32_t>;
 
-/// The binary opcodes of protocols 2 to 5, by their names in Python's pickletools.
+/// A value's id is the index of its node, or this bit plus a small integer, which needs no node.
+constexpr std::uint32_t kSmallInteger = std::uint32_t{1} << 31;
+/// The one node of `Kind::kOther`.
+constexpr std::uint32_t kOtherId = 0;
+
+/// By their names in Python's pickletools. Protocol 0 has further ones, but cannot refer to a storage.
 enum Opcode : std::uint8_t {
   kMark = '(',
   kEmptyTuple = ')',
   kStop = '.',
+  kPop = '0',
+  kPopMark = '1',
   kBinBytes = 'B',
   kShortBinBytes = 'C',
   kBinFloat = 'G',
+  kInt = 'I',
   kBinInt = 'J',
   kBinInt1 = 'K',
+  kLong = 'L',
   kBinInt2 = 'M',
   kNone = 'N',
   kBinPersId = 'Q',
@@ -36,6 +42,7 @@ enum Opcode : std::uint8_t {
   kAppends = 'e',
   kBinGet = 'h',
   kLongBinGet = 'j',
+  kObj = 'o',
   kBinPut = 'q',
   kLongBinPut = 'r',
   kSetItem = 's',
@@ -44,108 +51,217 @@ enum Opcode : std::uint8_t {
   kEmptyDict = '}',
   kProto = 0x80,
   kNewObj = 0x81,
+  kExt1 = 0x82,
+  kExt2 = 0x83,
+  kExt4 = 0x84,
   kTuple1 = 0x85,
   kTuple2 = 0x86,
   kTuple3 = 0x87,
   kNewTrue = 0x88,
   kNewFalse = 0x89,
   kLong1 = 0x8a,
+  kLong4 = 0x8b,
   kShortBinUnicode = 0x8c,
+  kBinUnicode8 = 0x8d,
+  kBinBytes8 = 0x8e,
   kEmptySet = 0x8f,
   kAddItems = 0x90,
   kFrozenSet = 0x91,
+  kNewObjEx = 0x92,
   kStackGlobal = 0x93,
   kMemoize = 0x94,
-  kFrame = 0x95
+  kFrame = 0x95,
+  kByteArray8 = 0x96
 };
 
-class Machine {
- public:
-  Machine(std::string_view bytes, std::vector<PickleNode>& nodes,
-          const std::function<std::string_view(const std::string&)>& known_global)
-      : rest_(bytes), nodes_(nodes), known_global_(known_global) {}
+[[noreturn]] void broken_pickle() { malformed("its pickle is cut short or damaged"); }
 
-  std::uint32_t run() {
-    for (auto opcode = read<std::uint8_t>(); opcode != kStop; opcode = read<std::uint8_t>()) {
-      if (!push_plain(opcode) && !build(opcode) && !keep_books(opcode)) {
-        malformed("its pickle has opcode ", int{opcode}, ", which a file of weights does not need");
-      }
-      if (std::max({nodes_.size(), stack_.size(), marks_.size(), memo_.size()}) > Pickle::kMostNodes) {
-        malformed("its pickle has more than ", Pickle::kMostNodes, " values");
-      }
+[[noreturn]] void pickle_too_large(std::size_t limit, std::string_view unit) {
+  malformed("its pickle has more than ", limit, ' ', unit,
+            ", which is the limit. In Python, save model.state_dict() to a file of its own");
+}
+
+/// Reads a range of a file in order, through a buffer.
+class Cursor {
+ public:
+  Cursor(const ByteSource& source, ByteRange range) : source_(source), rest_(range) {}
+
+  [[nodiscard]] std::uint64_t position() const { return rest_.start; }
+
+  void skip(std::uint64_t count) {
+    if (count > rest_.size()) broken_pickle();
+    rest_.start += count;
+    unread_.remove_prefix(std::min<std::uint64_t>(count, unread_.size()));
+  }
+
+  /// At most `Pickle::kLongestText` bytes, which last until the next call.
+  std::string_view take(std::size_t count) {
+    constexpr std::uint64_t kWindowBytes = 64 << 10;
+    if (count > unread_.size()) unread_ = window_ = source_.read(rest_.start, std::min(kWindowBytes, rest_.size()));
+    const std::string_view bytes = unread_.substr(0, count);
+    skip(count);
+    return bytes;
+  }
+
+  template <class Integer>
+  Integer read() {
+    return number_at<Integer>(take(sizeof(Integer)));
+  }
+
+  /// The start of the next line.
+  std::string line() {
+    std::string text;
+    for (char next = read<char>(); next != '\n'; next = read<char>()) {
+      if (text.size() < Pickle::kLongestText) text += next;
     }
-    return top();
+    return text;
   }
 
  private:
-  bool push_plain(std::uint8_t opcode) {
+  const ByteSource& source_;
+  ByteRange rest_;
+  std::string window_;
+  std::string_view unread_;
+};
+
+}  // namespace
+
+/// Python's stack machine. Each group of opcodes has a method, which returns false for the others.
+class Pickle::Machine {
+ public:
+  Machine(Pickle& pickle, const ByteSource& source, ByteRange range)
+      : pickle_(pickle), input_(source, range), start_(range.start) {}
+
+  void run() {
+    pickle_.nodes_.emplace_back();
+    for (auto opcode = input_.read<std::uint8_t>(); opcode != kStop; opcode = input_.read<std::uint8_t>()) {
+      if (!push_number(opcode) && !push_text(opcode) && !build_container(opcode) && !build_object(opcode) &&
+          !keep_books(opcode)) {
+        malformed("its pickle is damaged, or of protocol 0: it has opcode ", int{opcode});
+      }
+      if (pickle_.nodes_.size() > kMostNodes) pickle_too_large(kMostNodes, "strings, containers and objects");
+      if (pickle_.item_count_ + stack_.size() + marks_.size() > kMostItems) pickle_too_large(kMostItems, "items");
+      if (pickle_.texts_.size() > kMostHeaderBytes) pickle_too_large(kMostHeaderBytes, "bytes of short strings");
+    }
+    pickle_.root_ = top();
+    pickle_.end_ = input_.position();
+  }
+
+ private:
+  bool push_number(std::uint8_t opcode) {
     switch (opcode) {
-      case kBinFloat:
-        take(8);
-        [[fallthrough]];
       case kNone:
+        return push_other(0);
+      case kBinFloat:
+        return push_other(sizeof(double));
       case kNewTrue:
       case kNewFalse:
-        return push({});
+        return push_integer(opcode == kNewTrue ? 1 : 0);
       case kBinInt:
-        return push({Kind::kInteger, read<std::int32_t>()});
+        return push_integer(input_.read<std::int32_t>());
       case kBinInt1:
-        return push({Kind::kInteger, read<std::uint8_t>()});
+        return push_integer(input_.read<std::uint8_t>());
       case kBinInt2:
-        return push({Kind::kInteger, read<std::uint16_t>()});
+        return push_integer(input_.read<std::uint16_t>());
       case kLong1:
-        return push_long(take(read<std::uint8_t>()));
-      case kBinUnicode:
-      case kBinString:
-      case kBinBytes:
-        return push({Kind::kText, 0, take(read<std::uint32_t>())});
-      case kShortBinUnicode:
-      case kShortBinString:
-      case kShortBinBytes:
-        return push({Kind::kText, 0, take(read<std::uint8_t>())});
-      case kEmptyTuple:
-      case kEmptyList:
-      case kEmptySet:
-        return push({Kind::kSequence});
-      case kEmptyDict:
-        return push({Kind::kDict});
-      case kGlobal: {
-        const std::string_view module = line();
-        return push_global(module, line());
+        return push_long(input_.read<std::uint8_t>());
+      case kLong4:
+        return push_long(input_.read<std::uint32_t>());
+      case kInt:
+      case kLong: {
+        const std::string digits = input_.line();
+        std::int64_t number = 0;
+        const bool fits = std::from_chars(digits.data(), digits.data() + digits.size(), number).ec == std::errc();
+        return fits ? push_integer(number) : push_other(0);
       }
       default:
         return false;
     }
   }
 
-  bool build(std::uint8_t opcode) {
+  bool push_text(std::uint8_t opcode) {
     switch (opcode) {
+      case kShortBinUnicode:
+      case kShortBinString:
+      case kShortBinBytes:
+        return push_next_bytes(input_.read<std::uint8_t>());
+      case kBinUnicode:
+      case kBinString:
+      case kBinBytes:
+        return push_next_bytes(input_.read<std::uint32_t>());
+      case kBinUnicode8:
+      case kBinBytes8:
+      case kByteArray8:
+        return push_next_bytes(input_.read<std::uint64_t>());
+      case kGlobal: {
+        const std::string module = input_.line();
+        return push(Kind::kGlobal, module + '.' + input_.line());
+      }
+      case kStackGlobal: {
+        const Ids names = pop(2);
+        return push(Kind::kGlobal, std::string(value(names[0]).text()).append(".").append(value(names[1]).text()));
+      }
+      case kExt1:
+      case kExt2:
+      case kExt4:
+        return push_other(1 << (opcode - kExt1));  // a global that is known by a number
+      default:
+        return false;
+    }
+  }
+
+  bool build_container(std::uint8_t opcode) {
+    switch (opcode) {
+      case kEmptyTuple:
+      case kEmptyList:
+      case kEmptySet:
+        return push(Kind::kSequence, Ids());
+      case kEmptyDict:
+        return push(Kind::kDict, Ids());
       case kTuple:
       case kFrozenSet:
-        return push({Kind::kSequence, 0, {}, pop_to_mark()});
+        return push(Kind::kSequence, pop_to_mark());
       case kTuple1:
       case kTuple2:
       case kTuple3:
-        return push({Kind::kSequence, 0, {}, pop(opcode - kTuple1 + 1)});
+        return push(Kind::kSequence, pop(opcode - kTuple1 + 1));
       case kAppend:
-        return extend(Kind::kSequence, pop(1));
+        return append(pop(1));
       case kAppends:
       case kAddItems:
-        return extend(Kind::kSequence, pop_to_mark());
+        return append(pop_to_mark());
       case kSetItem:
-        return extend(Kind::kDict, pop(2));
+        return set_items(pop(2));
       case kSetItems:
-        return extend(Kind::kDict, pop_to_mark());
+        return set_items(pop_to_mark());
+      default:
+        return false;
+    }
+  }
+
+  bool build_object(std::uint8_t opcode) {
+    switch (opcode) {
       case kBinPersId:
-        return push({Kind::kPersistent, 0, {}, pop(1)});
+        return push(Kind::kPersistent, pop(1));
+      case kNewObjEx:
+        pop(1);  // the keyword arguments
+        [[fallthrough]];
       case kReduce:
-      case kNewObj:
-        return push_call(pop(2));
-      case kBuild:
-        return !pop(1).empty();  // an object's attributes, such as a state dict's _metadata
-      case kStackGlobal: {
-        const Items names = pop(2);
-        return push_global(nodes_[names[0]].text, nodes_[names[1]].text);
+      case kNewObj: {
+        const Ids call = pop(2);
+        if (value(call[0]).text() == "collections.OrderedDict") return push_dict_of_pairs(value(call[1])[0]);
+        return push(Kind::kObject, Ids{call[0], call[1], kOtherId});
+      }
+      case kObj: {  // an instance of one of Python 2's old classes
+        const Ids call = pop_to_mark();
+        if (call.empty()) broken_pickle();
+        return push(Kind::kObject, Ids{call[0], kOtherId, kOtherId});
+      }
+      case kBuild: {
+        const std::uint32_t state = pop(1)[0];
+        // A dict's attributes, such as a state dict's _metadata, are dropped.
+        if (value(top()).is(Kind::kObject)) pickle_.nodes_[top()].items[2] = state;
+        return true;
       }
       default:
         return false;
@@ -155,136 +271,188 @@ class Machine {
   bool keep_books(std::uint8_t opcode) {
     switch (opcode) {
       case kProto:
-        take(1);
-        break;
+        input_.skip(1);
+        return true;
       case kFrame:
-        take(8);
-        break;
+        input_.skip(8);
+        return true;
       case kMark:
         marks_.push_back(stack_.size());
-        break;
+        return true;
+      case kPop:
+        pop(1);
+        return true;
+      case kPopMark:
+        pop_to_mark();
+        return true;
       case kBinPut:
-        memo_[read<std::uint8_t>()] = top();
-        break;
+        return remember(input_.read<std::uint8_t>());
       case kLongBinPut:
-        memo_[read<std::uint32_t>()] = top();
-        break;
+        return remember(input_.read<std::uint32_t>());
       case kMemoize:
-        memo_.insert_or_assign(memo_.size(), top());
-        break;
+        return remember(memo_.size());
       case kBinGet:
-      case kLongBinGet: {
-        const auto entry = memo_.find(opcode == kBinGet ? read<std::uint8_t>() : read<std::uint32_t>());
-        if (entry == memo_.end()) broken();
-        stack_.push_back(entry->second);
-        break;
-      }
+        return recall(input_.read<std::uint8_t>());
+      case kLongBinGet:
+        return recall(input_.read<std::uint32_t>());
       default:
         return false;
     }
-    return true;
   }
 
-  [[noreturn]] static void broken() { malformed("its pickle is cut short or damaged"); }
-
-  std::string_view take(std::size_t count) {
-    if (count > rest_.size()) broken();
-    const std::string_view bytes = rest_.substr(0, count);
-    rest_.remove_prefix(count);
-    return bytes;
-  }
-
-  template <class Integer>
-  Integer read() {
-    Integer value = 0;
-    take(sizeof(value)).copy(reinterpret_cast<char*>(&value), sizeof(value));
-    return value;
-  }
-
-  std::string_view line() {
-    const std::string_view text = take(rest_.find('\n'));
-    take(1);
-    return text;
-  }
+  [[nodiscard]] PickleValue value(std::uint32_t id) const { return {pickle_, id}; }
 
   [[nodiscard]] std::uint32_t top() const {
-    if (stack_.empty()) broken();
+    if (stack_.empty()) broken_pickle();
     return stack_.back();
   }
 
-  Items pop(std::size_t count) {
-    if (count > stack_.size()) broken();
-    Items items(stack_.end() - static_cast<std::ptrdiff_t>(count), stack_.end());
+  Ids pop(std::size_t count) {
+    if (count > stack_.size()) broken_pickle();
+    Ids ids(stack_.end() - static_cast<std::ptrdiff_t>(count), stack_.end());
     stack_.resize(stack_.size() - count);
-    return items;
+    return ids;
   }
 
-  Items pop_to_mark() {
-    if (marks_.empty() || marks_.back() > stack_.size()) broken();
+  Ids pop_to_mark() {
+    if (marks_.empty() || marks_.back() > stack_.size()) broken_pickle();
     const std::size_t count = stack_.size() - marks_.back();
     marks_.pop_back();
     return pop(count);
   }
 
-  bool push(PickleNode node) {
-    stack_.push_back(nodes_.size());
-    nodes_.push_back(std::move(node));
+  bool push(Node node) {
+    pickle_.item_count_ += node.items.size();
+    stack_.push_back(pickle_.nodes_.size());
+    pickle_.nodes_.push_back(std::move(node));
     return true;
   }
 
-  bool push_long(std::string_view bytes) {
-    if (bytes.size() > sizeof(std::int64_t)) return push({});
-    std::int64_t value = !bytes.empty() && (bytes.back() & 0x80) != 0 ? -1 : 0;
-    std::memcpy(&value, bytes.data(), bytes.size());
-    return push({Kind::kInteger, value});
+  bool push(Kind kind, Ids items) { return push({.kind = kind, .items = std::move(items)}); }
+
+  bool push(Kind kind, std::string_view text) {
+    const auto start = std::ssize(pickle_.texts_);
+    pickle_.texts_ += text;
+    return push({.kind = kind, .text_bytes = static_cast<std::uint32_t>(text.size()), .number = start});
   }
 
-  bool push_global(std::string_view module, std::string_view name) {
-    const std::string asked = concat(module.substr(0, 200), '.', name.substr(0, 200));
-    const std::string_view known = known_global_(asked);
-    if (known.empty()) {
-      throw CheckpointError(concat("its pickle asks for ", asked, ", and Heddle runs nothing from a file. In Python, ",
-                                   "save model.state_dict(), not the model or other objects"));
+  bool push_other(std::uint64_t skipped_bytes) {
+    input_.skip(skipped_bytes);
+    stack_.push_back(kOtherId);
+    return true;
+  }
+
+  bool push_next_bytes(std::uint64_t count) {
+    return count > kLongestText ? push_other(count) : push(Kind::kText, input_.take(count));
+  }
+
+  bool push_integer(std::int64_t number) {
+    if (number < 0 || number >= kSmallInteger) return push({.kind = Kind::kInteger, .number = number});
+    stack_.push_back(kSmallInteger + number);
+    return true;
+  }
+
+  bool push_long(std::size_t count) {
+    if (count > sizeof(std::int64_t)) return push_other(count);
+    const std::string_view bytes = input_.take(count);
+    std::int64_t number = !bytes.empty() && (bytes.back() & 0x80) != 0 ? -1 : 0;
+    bytes.copy(reinterpret_cast<char*>(&number), count);
+    return push_integer(number);
+  }
+
+  /// Python 2 passed an OrderedDict its items as a list of pairs. Python 3 passes none, and sets them afterwards.
+  bool push_dict_of_pairs(PickleValue pairs) {
+    Ids items;
+    for (std::size_t i = 0; i < pairs.size(); ++i) items.insert(items.end(), {pairs[i][0].id(), pairs[i][1].id()});
+    return push(Kind::kDict, std::move(items));
+  }
+
+  bool append(const Ids& ids) {
+    if (value(top()).is(Kind::kObject)) return true;  // such as a deque, whose items are not kept
+    if (!value(top()).is(Kind::kSequence)) broken_pickle();
+    Ids& items = pickle_.nodes_[top()].items;
+    for (const std::uint32_t id : ids) {
+      // Numbers matter only in a list that is short enough to be a shape.
+      if (items.size() > kMostDimensions && (id == kOtherId || id >= kSmallInteger)) continue;
+      items.push_back(id);
+      ++pickle_.item_count_;
     }
-    return push({Kind::kGlobal, 0, known});
-  }
-
-  bool push_call(Items callee_and_arguments) {
-    const PickleNode& callee = nodes_[callee_and_arguments[0]];
-    if (callee.kind != Kind::kGlobal) broken();
-    if (callee.text.starts_with("collections.")) return push({Kind::kDict});
-    return push({Kind::kCall, 0, {}, std::move(callee_and_arguments)});
-  }
-
-  bool extend(Kind kind, const Items& items) {
-    PickleNode& container = nodes_[top()];
-    if (container.kind != kind || (kind == Kind::kDict && items.size() % 2 != 0)) broken();
-    container.items.insert(container.items.end(), items.begin(), items.end());
     return true;
   }
 
-  std::string_view rest_;
-  std::vector<PickleNode>& nodes_;
-  const std::function<std::string_view(const std::string&)>& known_global_;
-  Items stack_;
-  std::vector<std::size_t> marks_;
-  std::map<std::size_t, std::uint32_t> memo_;
+  bool set_items(const Ids& ids) {
+    // An object that takes items is a dict of some other class, such as a defaultdict.
+    if (value(top()).is(Kind::kObject)) pickle_.nodes_[top()] = {.kind = Kind::kDict};
+    if (!value(top()).is(Kind::kDict) || ids.size() % 2 != 0) broken_pickle();
+    Ids& items = pickle_.nodes_[top()].items;
+    items.insert(items.end(), ids.begin(), ids.end());
+    pickle_.item_count_ += ids.size();
+    return true;
+  }
+
+  bool remember(std::size_t index) {
+    // Picklers count up, so a larger index would only make the table huge.
+    if (index > 255 + input_.position() - start_) broken_pickle();
+    if (index >= kMostItems) pickle_too_large(kMostItems, "items");
+    if (index >= memo_.size()) memo_.resize(index + 1, kOtherId);
+    memo_[index] = top();
+    return true;
+  }
+
+  bool recall(std::size_t index) {
+    if (index >= memo_.size()) broken_pickle();
+    stack_.push_back(memo_[index]);
+    return true;
+  }
+
+  Pickle& pickle_;
+  Cursor input_;
+  std::uint64_t start_;
+  Ids stack_;
+  Ids marks_;
+  Ids memo_;
 };
 
-}  // namespace
+Pickle::Pickle(const ByteSource& source, ByteRange range) { Machine(*this, source, range).run(); }
 
-Pickle::Pickle(std::string_view bytes, const std::function<std::string_view(const std::string&)>& known_global) {
-  root_ = Machine(bytes, nodes_, known_global).run();
+const Pickle::Node& Pickle::node(std::uint32_t id) const { return nodes_[id >= kSmallInteger ? kOtherId : id]; }
+
+std::vector<PickleValue> Pickle::persistent_ids() const {
+  std::vector<PickleValue> ids;
+  for (const Node& candidate : nodes_) {
+    if (candidate.kind == Kind::kPersistent) ids.emplace_back(*this, candidate.items[0]);
+  }
+  return ids;
 }
 
-const PickleNode& Pickle::item(const PickleNode& node, std::size_t index) const {
-  if (index >= node.items.size()) malformed("its pickle describes a tensor with too few values");
-  return nodes_[node.items[index]];
+Kind PickleValue::kind() const { return id_ >= kSmallInteger ? Kind::kInteger : pickle_->node(id_).kind; }
+
+std::int64_t PickleValue::integer() const {
+  if (id_ >= kSmallInteger) return id_ - kSmallInteger;
+  return is(Kind::kInteger) ? pickle_->node(id_).number : 0;
 }
 
-const PickleNode& Pickle::item(const PickleNode& node, std::size_t index, Kind kind) const {
-  if (item(node, index).kind != kind) malformed("its pickle describes a tensor with a value of the wrong type");
-  return item(node, index);
+std::string_view PickleValue::text() const {
+  const Pickle::Node& node = pickle_->node(id_);
+  return node.text_bytes == 0 ? "" : std::string_view(pickle_->texts_).substr(node.number, node.text_bytes);
+}
+
+std::size_t PickleValue::size() const { return pickle_->node(id_).items.size(); }
+
+PickleValue PickleValue::operator[](std::size_t index) const {
+  const Ids& items = pickle_->node(id_).items;
+  return {*pickle_, index < items.size() ? items[index] : kOtherId};
+}
+
+PickleValue PickleValue::find(std::string_view key) const {
+  for (std::size_t i = 0; is(Kind::kDict) && i < size(); i += 2) {
+    if ((*this)[i].text() == key) return (*this)[i + 1];
+  }
+  return {*pickle_, kOtherId};
+}
+
+PickleValue PickleValue::part_of_object(std::size_t index) const {
+  return is(Kind::kObject) ? (*this)[index] : PickleValue(*pickle_, kOtherId);
 }
 
 }  // namespace heddle::checkpoint

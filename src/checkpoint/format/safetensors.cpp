@@ -4,13 +4,52 @@
 #include <cstring>
 #include <utility>
 
+#include "checkpoint/format/foreign_tensor.h"
 #include "checkpoint/format/json_fields.h"
 
 namespace heddle::checkpoint {
 namespace {
 
 constexpr const char* kMetadata = "__metadata__";
+/// Followed by a tensor's name, this key in the metadata says that it is written as pairs.
+constexpr const char* kPairsKey = "heddle.complex128:";
 constexpr std::size_t kAlignment = 64;
+constexpr std::size_t kLongestTensorName = 65536;
+constexpr std::size_t kLongestFileName = 255;
+
+void require_short(const std::string& name, std::size_t most_bytes) {
+  if (name.size() > most_bytes) malformed("it has a name of ", name.size(), " bytes, and the limit is ", most_bytes);
+}
+
+void require_room_for_tensor(const std::string& name, std::size_t count) {
+  require_short(name, kLongestTensorName);
+  if (count == kMostTensors) malformed("it names more than ", kMostTensors, " tensors, which is the limit");
+}
+
+StoredTensor tensor_in_header(const std::string& name, const Json& entry, ByteRange range, std::uint64_t file_bytes) {
+  const auto& dtype_name = entry.at("dtype").get_ref<const std::string&>();
+  const auto dtype = std::ranges::find(dtypes(), dtype_name, &Dtype::name);
+  if (dtype == dtypes().end()) {
+    return unreadable_tensor(concat("Heddle lacks its dtype, ", dtype_name.substr(0, 40), ". In Python, convert it"));
+  }
+  StoredTensor tensor = stored_whole(*dtype, shape_of(entry.at("shape")), range.start);
+  if (range.size() != tensor.bytes()) {
+    malformed("tensor \"", name, "\" has ", range.size(), " bytes, but its shape needs ", tensor.bytes());
+  }
+  require_within(name, tensor.parts[0], *dtype, file_bytes);
+  return tensor;
+}
+
+/// Python's tools may copy the metadata to a file whose tensors they have changed, so those must still be pairs.
+void join_pairs(StoredTensors& tensors, const Json& metadata) {
+  for (auto& [name, tensor] : tensors) {
+    const bool could_be_pairs =
+        tensor.dtype == &dtype_named("F64") && !tensor.shape.empty() && tensor.shape.back() == 2;
+    if (!could_be_pairs || !metadata.contains(kPairsKey + name)) continue;
+    tensor.shape.pop_back();
+    tensor = stored_whole(dtype_named("C128"), tensor.shape, tensor.parts[0].position);
+  }
+}
 
 }  // namespace
 
@@ -28,20 +67,16 @@ StoredTensors parse_safetensors_header(std::string_view header, std::uint64_t fi
   StoredTensors tensors;
   std::vector<std::pair<std::uint64_t, std::uint64_t>> ranges;
   reading_json([&] {
-    const Json root = parse_object(header);
-    for (const auto& [name, entry] : object_of(root)) {
-      if (name == kMetadata) continue;
+    const Json rest = parse_object(header, kMostHeaderBytes, [&](std::span<const std::string> path, const Json& entry) {
+      if (path.size() != 1 || path[0] == kMetadata) return false;
+      require_room_for_tensor(path[0], ranges.size());
       const Shape range = shape_of(entry.at("data_offsets"));
-      if (range.size() != 2) malformed("tensor \"", name, "\" does not have two data offsets");
-      const Dtype& dtype = dtype_named(entry.at("dtype").get<std::string>());
-      const StoredTensor& tensor = tensors[name] =
-          stored_whole(dtype, shape_of(entry.at("shape")), data_start + range[0]);
-      if (std::cmp_not_equal(range[1] - range[0], tensor.bytes())) {
-        malformed("tensor \"", name, "\" has ", range[1] - range[0], " bytes, but its shape needs ", tensor.bytes());
-      }
-      require_within(name, tensor.parts[0], dtype, file_bytes);
+      if (range.size() != 2 || range[0] > range[1]) malformed("tensor \"", path[0], "\" has wrong data offsets");
+      tensors[path[0]] = tensor_in_header(path[0], entry, {data_start + range[0], data_start + range[1]}, file_bytes);
       ranges.emplace_back(range[0], range[1]);
-    }
+      return true;
+    });
+    if (rest.contains(kMetadata)) join_pairs(tensors, rest.at(kMetadata));
   });
   std::ranges::sort(ranges);
   std::uint64_t end = 0;
@@ -53,6 +88,8 @@ StoredTensors parse_safetensors_header(std::string_view header, std::uint64_t fi
   return tensors;
 }
 
+bool is_written_as_pairs(const Dtype& dtype) { return dtype.name == "C128"; }
+
 std::string safetensors_prefix(std::span<const TensorHeading> tensors) {
   Json root = {{kMetadata, {{"format", "pt"}}}};  // transformers asks for this
   std::uint64_t end = 0;
@@ -60,6 +97,11 @@ std::string safetensors_prefix(std::span<const TensorHeading> tensors) {
     if (root.contains(tensor.name)) throw CheckpointError(concat("Two tensors are both named \"", tensor.name, "\"."));
     const std::uint64_t start = std::exchange(end, end + (elements_of(tensor.shape) * tensor.dtype->bytes));
     root[tensor.name] = {{"dtype", tensor.dtype->name}, {"shape", tensor.shape}, {"data_offsets", {start, end}}};
+    if (is_written_as_pairs(*tensor.dtype)) {
+      root[tensor.name]["dtype"] = "F64";
+      root[tensor.name]["shape"].push_back(2);
+      root[kMetadata][kPairsKey + tensor.name] = "real, imaginary";
+    }
   }
   std::string prefix = std::string(kLengthBytes, '\0') + root.dump();
   prefix.resize((prefix.size() + kAlignment - 1) / kAlignment * kAlignment, ' ');
@@ -70,11 +112,17 @@ std::string safetensors_prefix(std::span<const TensorHeading> tensors) {
 
 std::map<std::string, std::string> parse_shard_index(std::string_view text) {
   return reading_json([&] {
-    const Json root = parse_object(text);
     std::map<std::string, std::string> files;
-    for (const auto& [name, file] : object_of(root.at("weight_map"))) {
-      require_plain_name(files[name] = file.get<std::string>());
-    }
+    const Json rest = parse_object(text, kMostHeaderBytes, [&](std::span<const std::string> path, const Json& file) {
+      if (path.size() != 2 || path[0] != "weight_map") return false;
+      require_room_for_tensor(path[1], files.size());
+      const auto name = file.get<std::string>();
+      require_short(name, kLongestFileName);
+      require_plain_name(name);
+      files[path[1]] = name;
+      return true;
+    });
+    object_of(rest.at("weight_map"));
     return files;
   });
 }

@@ -14,7 +14,7 @@ inline constexpr std::size_t kLengthBytes = 8;
 
 /// The length that `start`, the first bytes of a file, gives. Throws unless the file can have such a header.
 std::size_t header_length(std::string_view start, std::uint64_t file_bytes);
-/// Throws unless the tensors fill the rest of the file exactly.
+/// Throws unless the tensors fill the rest of the file exactly. One of an unknown dtype is an `unreadable_tensor`.
 StoredTensors parse_safetensors_header(std::string_view header, std::uint64_t file_bytes);
 
 struct TensorHeading {
@@ -22,6 +22,10 @@ struct TensorHeading {
   const Dtype* dtype;
   Shape shape;
 };
+
+/// The format has no complex128. Such a tensor is written as float64 with a last dimension of 2, and a note in the
+/// metadata by which Heddle reads it back.
+bool is_written_as_pairs(const Dtype& dtype);
 
 /// All that comes before the data, which must follow in this order. Wider dtypes go first, to stay aligned.
 std::string safetensors_prefix(std::span<const TensorHeading> tensors);

@@ -1,28 +1,49 @@
 #pragma once
 
-#include <functional>
-#include <map>
-#include <span>
 #include <string>
-#include <string_view>
+#include <utility>
+#include <vector>
 
-#include "checkpoint/format/contents.h"
-#include "checkpoint/format/safetensors.h"
+#include "checkpoint/format/pickle.h"
 
-/// The pickle inside a file of Python's `torch.save`.
+/// Finds what could be a model's weights in the pickle of a `torch.save` file.
 namespace heddle::checkpoint {
 
-struct ByteRange {
-  std::uint64_t start;
-  std::uint64_t end;
+/// A dict that holds named tensors, or the tensors of a pickled module under the names of its `state_dict()`.
+struct StateDict {
+  enum class Form : std::uint8_t { kDict, kPythonModule, kScriptModule };
+
+  /// The keys that lead to it, joined by '/'. Empty for the pickle's root.
+  std::string path;
+  Form form = Form::kDict;
+  /// It is inside a list or an object, or under a key that is not a string.
+  bool is_buried = false;
+  bool is_optimizer_state = false;
+
+  std::vector<std::pair<std::string, PickleValue>> tensors = {};
+  /// How many entries it has beside the tensors, and the first few of their names.
+  std::size_t other_count = 0;
+  std::vector<std::string> other_names = {};
+  bool holds_object = false;
 };
 
-/// Every dict of named tensors, by the keys that lead to it, joined by '/'; "" is the pickle itself.
-/// `locate` finds a storage in the file by its key.
-std::map<std::string, StoredTensors> parse_state_dicts(std::string_view pickle,
-                                                       const std::function<ByteRange(const std::string&)>& locate);
+/// A container or an object directly inside the root.
+struct TopLevelEntry {
+  std::string_view key;
+  /// It is a list or an object with tensors somewhere inside.
+  bool hides_tensors;
+  /// It is an object or directly holds one, which might be an array of another library.
+  bool has_objects;
+};
 
-/// A dict in which tensor i fills storage "i". It uses only what `torch.load(weights_only=True)` allows.
-std::string state_dict_pickle(std::span<const TensorHeading> tensors);
+struct StateDicts {
+  std::vector<StateDict> all;
+  std::vector<TopLevelEntry> top_level;
+};
+
+StateDicts find_state_dicts(const Pickle& pickle);
+
+/// Whether the pickle is one model's weights and nothing else of worth, so that new weights may replace its file.
+bool is_only_weights(const StateDicts& dicts);
 
 }  // namespace heddle::checkpoint
