@@ -50,13 +50,11 @@ bool LoadedPacks::note_asked(std::string_view key) {
 }
 
 void LoadedPacks::list_unasked(std::vector<std::string>& keys) const {
-  const auto earlier = std::ssize(keys);
   for (const auto& [prefix, pack] : by_prefix_) {
     for (std::size_t number = 0; number < pack.asked.size(); ++number) {
       if (!pack.asked[number]) keys.push_back(prefix + std::string(pack.index.at(number).key));
     }
   }
-  std::sort(keys.begin() + earlier, keys.end());
 }
 
 void copy_from_pack(const PackedTensor& tensor, const Part& into) {

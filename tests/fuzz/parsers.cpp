@@ -84,7 +84,7 @@ void fuzz_manifest(std::string_view text) {
 
 void fuzz_pack(std::string_view pack) {
   const PackIndex index(pack);
-  for (std::size_t number = 0; number < index.size(); ++number) {
+  for (std::size_t number = index.size(); number-- > 0;) {  // backwards, so that each takes a search
     const PackRecord record = index.at(number);
     if (index.find(record.key) != number) std::abort();
     if (!record.is_tensor()) continue;

@@ -37,6 +37,10 @@ bool put_record(std::string& pack, std::string_view key, char kind, std::string_
   return true;
 }
 
+std::uint32_t hash_of_key(std::string_view key) {
+  return static_cast<std::uint32_t>(std::hash<std::string_view>()(key));
+}
+
 /// Takes fields from the front of some bytes.
 struct PackCursor {
   std::string_view rest;
@@ -127,27 +131,33 @@ PackIndex::PackIndex(std::string_view pack) : pack_(pack) {
     const PackRecord record = cursor.record();
     record.is_tensor() ? void(record.tensor()) : void(record.value());
   }
+  if (count > std::numeric_limits<std::uint32_t>::max()) malformed("a pack has more than 2^32 - 1 records");
+  positions_.reserve(count);
   places_.reserve(count);
   for (PackCursor cursor{pack}; !cursor.rest.empty();) {
-    const std::size_t position = pack.size() - cursor.rest.size();
-    places_.push_back({std::hash<std::string_view>()(cursor.record().key), position});
+    positions_.push_back(pack.size() - cursor.rest.size());
+    places_.push_back({hash_of_key(cursor.record().key), static_cast<std::uint32_t>(places_.size())});
   }
   const auto precedes = [&](const Place& left, const Place& right) {
-    return left.hash != right.hash ? left.hash < right.hash : record_at(left).key < record_at(right).key;
+    return left.hash != right.hash ? left.hash < right.hash : at(left.number).key < at(right.number).key;
   };
   std::ranges::sort(places_, precedes);
   const auto repeated = std::ranges::adjacent_find(places_, std::not_fn(precedes));
-  if (repeated != places_.end()) malformed("two things in a pack are both named \"", record_at(*repeated).key, "\"");
+  if (repeated != places_.end()) malformed("two things in a pack are both named \"", at(repeated->number).key, "\"");
 }
 
 std::optional<std::size_t> PackIndex::find(std::string_view key) const {
-  const std::size_t hash = std::hash<std::string_view>()(key);
+  // A load mostly asks in the order of the save, and a search in a large pack misses the cache at every step.
+  for (std::size_t number = last_found_; number < std::min(last_found_ + 2, size()); ++number) {
+    if (at(number).key == key) return last_found_ = number;
+  }
+  const std::uint32_t hash = hash_of_key(key);
   const auto found = std::ranges::partition_point(
-      places_, [&](const Place& place) { return place.hash != hash ? place.hash < hash : record_at(place).key < key; });
-  if (found == places_.end() || record_at(*found).key != key) return std::nullopt;
-  return found - places_.begin();
+      places_, [&](const Place& place) { return place.hash != hash ? place.hash < hash : at(place.number).key < key; });
+  if (found == places_.end() || at(found->number).key != key) return std::nullopt;
+  return last_found_ = found->number;
 }
 
-PackRecord PackIndex::record_at(const Place& place) const { return PackCursor{pack_.substr(place.position)}.record(); }
+PackRecord PackIndex::at(std::size_t number) const { return PackCursor{pack_.substr(positions_.at(number))}.record(); }
 
 }  // namespace heddle::checkpoint

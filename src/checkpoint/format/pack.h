@@ -38,27 +38,27 @@ struct PackRecord {
   [[nodiscard]] PackedTensor tensor() const;
 };
 
-/// Finds a pack's records by key. It refers to the pack's bytes.
+/// Finds a pack's records by key. It refers to the pack's bytes, and serves one thread at a time.
 class PackIndex {
  public:
   /// Throws `Damaged` unless every record is whole and has a key of its own.
   explicit PackIndex(std::string_view pack);
 
-  [[nodiscard]] std::size_t size() const { return places_.size(); }
+  [[nodiscard]] std::size_t size() const { return positions_.size(); }
   /// The record's number, which is below `size()`.
   [[nodiscard]] std::optional<std::size_t> find(std::string_view key) const;
-  [[nodiscard]] PackRecord at(std::size_t number) const { return record_at(places_.at(number)); }
+  [[nodiscard]] PackRecord at(std::size_t number) const;
 
  private:
   struct Place {
-    std::size_t hash;
-    std::size_t position;
+    std::uint32_t hash;
+    std::uint32_t number;
   };
 
-  [[nodiscard]] PackRecord record_at(const Place& place) const;
-
   std::string_view pack_;
-  std::vector<Place> places_;  // by hash, and then by key
+  std::vector<std::size_t> positions_;  // by number
+  std::vector<Place> places_;           // by hash, and then by key
+  mutable std::size_t last_found_ = 0;
 };
 
 }  // namespace heddle::checkpoint
