@@ -11,7 +11,6 @@
 #include <utility>
 
 #include "os/descriptor.h"
-#include "os/permissions.h"
 #include "os/platform.h"
 #include "os/standard_streams.h"
 
@@ -92,7 +91,15 @@ std::string File::read_all(std::size_t most_bytes) const {
   return read(0, bytes);
 }
 
-void File::take_permissions_of(const fs::path& path) const { copy_permissions(path, descriptor_); }
+void File::take_permissions_of(const fs::path& path) const {
+  struct stat old = {};
+  if (stat(path.c_str(), &old) != 0) return;
+  // Only root may give a file away, and some filesystems have no modes. Neither is a reason to lose the save.
+  if (fchown(descriptor_, old.st_uid, old.st_gid) != 0) {
+    [[maybe_unused]] const int refused = fchown(descriptor_, static_cast<uid_t>(-1), old.st_gid);
+  }
+  fchmod(descriptor_, old.st_mode & 0777);
+}
 
 void File::append(std::string_view bytes) {
   while (!bytes.empty()) {

@@ -203,7 +203,9 @@ std::int64_t last_sequence_around(const fs::path& path) {
   for (const fs::path& folder : {path.parent_path(), path}) {
     note(folder);
     std::error_code closed_or_absent;
-    for (const fs::path& child : fs::directory_iterator(folder, closed_or_absent)) note(child);
+    for (const fs::directory_entry& child : fs::directory_iterator(folder, closed_or_absent)) {
+      if (child.is_directory(closed_or_absent)) note(child);
+    }
   }
   return last;
 }
