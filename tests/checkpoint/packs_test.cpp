@@ -174,6 +174,7 @@ TEST(CheckpointRanks, EachRankGetsItsOwnReplayBufferBack) {
     const auto expected = transitions(count, rank, fabric.device());
     const auto stacked = [](const std::deque<Transition>& buffer) {
       std::vector<torch::Tensor> all;
+      all.reserve(buffer.size());
       for (const Transition& each : buffer) all.push_back(each.observation.cpu());
       return torch::cat(all);
     };

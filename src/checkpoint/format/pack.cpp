@@ -55,7 +55,8 @@ struct PackCursor {
   template <class Number>
   Number number() {
     Number value{};
-    std::memcpy(&value, bytes(sizeof(value)).data(), sizeof(value));
+    const std::string_view field = bytes(sizeof(value));
+    std::memcpy(&value, field.data(), field.size());
     return value;
   }
 
