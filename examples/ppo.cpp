@@ -132,9 +132,9 @@ int main(int argc, char** argv) try {
 
   heddle::RunningMean returns(fabric);
   for (int round = 1; round <= most_rounds; ++round) {
-    // Each rank has its own experience, so there is nothing to divide.
+    // Each rank has its own experience, so there is nothing to divide. Each round's loader shuffles in its own way.
     const auto loader = fabric.setup_dataloader(heddle::TensorDataset(play(fabric, agent, worlds, returns)), kBatchSize,
-                                                {.shard = false});
+                                                {.shard = false, .seed = round});
     for (int pass = 0; pass < kPasses; ++pass) {
       for (const Experience& batch : loader) {
         optimizer.zero_grad();

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
 namespace heddle {
 
@@ -16,6 +17,9 @@ struct LoaderOptions {
   /// Off gives this rank all of its dataset: for ranks that each hold their own data, or one that evaluates alone.
   bool shard = true;
   Tail tail = Tail::kAuto;
+  /// Gives this loader its own order and random draws, in place of those of `Fabric::seed`. A loader that is built anew
+  /// each epoch needs one that changes, such as the epoch's number.
+  std::optional<std::uint64_t> seed = {};
 };
 
 }  // namespace heddle

@@ -4,7 +4,6 @@
 #include <heddle/error.h>
 
 #include <algorithm>
-#include <numeric>
 #include <utility>
 
 #include "base/hash.h"
@@ -34,7 +33,7 @@ Loader::Loader(BatchSource source, const torch::data::DataLoaderOptions& batchin
       context_(std::move(context)),
       uploader_(context_.device, source_.map_tensors),
       site_(site),
-      fallback_seed_(default_cpu_generator().current_seed()),
+      fallback_seed_(options.seed.value_or(default_cpu_generator().current_seed())),
       samples_per_epoch_(source_.size.value_or(0)) {
   if (options_.tail == Tail::kAuto) options_.tail = source_.order == Order::kSequential ? Tail::kUneven : Tail::kPad;
   validate();
@@ -44,15 +43,20 @@ Loader::Loader(BatchSource source, const torch::data::DataLoaderOptions& batchin
     context_.world->agree(
         {concat("setup_dataloader of ", samples_per_epoch_, " ", kOrders.at(static_cast<std::size_t>(source_.order)),
                 " samples in batches of ", batching_.batch_size, batching_.drop_last ? ", dropping the last" : "",
-                options_.tail == Tail::kPad ? "" : ", never padded"),
+                options_.tail == Tail::kPad ? "" : ", never padded", options_.seed ? ", with its own seed" : ""),
          site});
     take_from_rank_zero(*context_.world, std::span(&fallback_seed_, 1));
+    if (options_.seed) options_.seed = fallback_seed_;
   }
   // Copies of a stream would each deliver all of it.
   const std::size_t workers = source_.copy_for_worker ? batching_.workers : std::min<std::size_t>(batching_.workers, 1);
   for (std::size_t worker = 0; worker < workers; ++worker) {
     worker_fetches_.push_back(worker == 0 ? source_.fetch : source_.copy_for_worker());
   }
+}
+
+Loader::~Loader() {
+  if (first_order_) context_.order->past.add(*first_order_);
 }
 
 void Loader::validate() const {
@@ -78,6 +82,7 @@ void Loader::validate() const {
 }
 
 std::uint64_t Loader::seed() const {
+  if (options_.seed) return *options_.seed;
   const bool keeps_its_own = seedings_at_seek_ == context_.order->seedings;
   return keeps_its_own ? fallback_seed_ : context_.order->seed.value_or(fallback_seed_);
 }
@@ -102,6 +107,8 @@ bool Loader::pads(const LoaderPosition& position) const {
 
 void Loader::seek(LoaderPosition position) {
   if (open_pass_ != nullptr) open_pass_->close();
+  // A loop that builds a loader for each epoch saved the one before this, whose count of epochs is not this one's.
+  if (options_.seed && position.seed != *options_.seed && !position.under_way) position.epochs_begun = 0;
   position_ = std::move(position);
   resumes_ = position_.under_way;
   fallback_seed_ = position_.seed;
@@ -131,17 +138,30 @@ Extent Loader::extent_of_last_pass() const {
   return {last_share_->first_step, last_share_->first_step + last_share_->schedule->batches_of(rank())};
 }
 
-std::vector<std::size_t> Loader::order_of(std::uint64_t seed, std::uint64_t epoch) const {
-  if (source_.order == Order::kShuffled) return shuffled_order(samples_per_epoch_, seed, epoch);
-  std::vector<std::size_t> order;
-  if (source_.order == Order::kSequential) {
-    order.resize(samples_per_epoch_);
-    std::iota(order.begin(), order.end(), 0);
-    return order;
+void Loader::check_for_repeat(std::uint64_t seed, std::uint64_t epoch) {
+  // A program that sets a seed again, or loads one, means to repeat itself.
+  if (epoch > 0 || options_.seed || seedings_at_seek_ || context_.world->rank() != 0) return;
+  first_order_ =
+      mix(mix(mix(seed, context_.order->seedings), source_.size.value_or(0)), static_cast<int>(source_.order));
+  if (!context_.order->past.is_first_repeat(*first_order_)) return;
+  notice(Call{"The loader set up", site_}.text() +
+         " is about to repeat the order and the random draws of an earlier one, because every new loader starts at "
+         "epoch 0. Keep one loader for all epochs, or give each its own seed: setup_dataloader(dataset, batch_size, "
+         "{.seed = epoch}).");
+}
+
+std::vector<std::size_t> Loader::order_of(std::uint64_t seed, std::uint64_t epoch) {
+  if (source_.order == Order::kSequential) return {};
+  if (source_.order == Order::kShuffled) {
+    check_for_repeat(seed, epoch);
+    return shuffled_order(samples_per_epoch_, seed, epoch);
   }
+  std::vector<std::size_t> order;
   if (rank() == 0) {
-    const RandomScope draws(mix(seed, epoch));
+    // NOLINTNEXTLINE(misc-const-correctness): draws change it through a pointer
+    RandomScope draws(mix(seed, epoch));
     order = source_.draw_order();
+    if (draws.has_drawn()) check_for_repeat(seed, epoch);
   }
   if (is_shared()) {  // a sampler may have its own source of randomness
     const ThreadGate::Collective turn(context_.world->gate());
@@ -167,11 +187,14 @@ Pass::Pass(std::shared_ptr<Loader> loader) : loader_(std::move(loader)) {
   share_->first_step = position.batches;
   draw_seed_ = mix(mix(~position.seed, epoch_), loader_->context_.group->rank());
   if (!loader_->is_stream()) {
+    loader_->last_share_ = share_;  // frees the last epoch's order before the next is made
     share_->order = position.sampled_order.empty() ? loader_->order_of(position.seed, epoch_) : position.sampled_order;
-    if (loader_->source_.order == Order::kCustom) position.sampled_order = share_->order;
-    loader_->samples_per_epoch_ = share_->order.size();
+    if (loader_->source_.order == Order::kCustom) {
+      position.sampled_order = share_->order;
+      loader_->samples_per_epoch_ = share_->order.size();
+    }
     loader_->has_drawn_ = true;
-    share_->schedule = loader_->schedule_for(share_->order.size(), position.samples);
+    share_->schedule = loader_->schedule_for(loader_->samples_per_epoch_, position.samples);
   } else if (loader_->source_.restart_stream) {
     loader_->source_.restart_stream();
     skip_in_stream();

@@ -48,6 +48,9 @@ class Loader {
  public:
   Loader(BatchSource source, const torch::data::DataLoaderOptions& batching, LoaderOptions options,
          LoaderContext context, CallSite site);
+  ~Loader();
+  Loader(const Loader&) = delete;
+  Loader& operator=(const Loader&) = delete;
 
   [[nodiscard]] std::size_t batches_per_epoch() const;
 
@@ -72,7 +75,7 @@ class Loader {
 
   /// A pass's share of an epoch.
   struct EpochShare {
-    std::vector<std::size_t> order;
+    std::vector<std::size_t> order;    // empty if the samples come in sequence
     std::optional<Schedule> schedule;  // empty for a stream
     std::size_t first_step = 0;        // above 0 in a resumed epoch; `handed_out` counts from it
     std::size_t handed_out = 0;
@@ -84,7 +87,9 @@ class Loader {
   [[nodiscard]] std::size_t rank() const { return options_.shard ? context_.group->rank() : 0; }
   [[nodiscard]] std::uint64_t seed() const;
   [[nodiscard]] Schedule schedule_for(std::size_t samples, std::size_t start = 0) const;
-  [[nodiscard]] std::vector<std::size_t> order_of(std::uint64_t seed, std::uint64_t epoch) const;
+  [[nodiscard]] std::vector<std::size_t> order_of(std::uint64_t seed, std::uint64_t epoch);
+  /// Warns if a first epoch with a random order is that of an earlier loader.
+  void check_for_repeat(std::uint64_t seed, std::uint64_t epoch);
   void validate() const;
 
   BatchSource source_;
@@ -101,6 +106,7 @@ class Loader {
   bool has_drawn_ = false;                         // whether `samples_per_epoch_` comes from an epoch's order
   std::optional<std::uint64_t> seedings_at_seek_;  // the loaded seed holds until the job is seeded again
   std::shared_ptr<const EpochShare> last_share_ = std::make_shared<EpochShare>();
+  std::optional<std::uint64_t> first_order_;  // for `PastOrders`
   Pass* open_pass_ = nullptr;
   bool timed_out_ = false;
 };

@@ -19,6 +19,7 @@ class RandomScope {
 
   /// Made on first use: most batches draw nothing.
   const at::Generator& generator();
+  [[nodiscard]] bool has_drawn() const { return generator_.defined(); }
 
  private:
   std::uint64_t seed_;

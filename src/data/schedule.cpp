@@ -23,10 +23,12 @@ Schedule::Schedule(Shape shape) : shape_(shape) {
   steps_ = (end_ - shape.start + per_step - 1) / per_step;
   last_start_ = shape.start + (steps_ > 0 ? (steps_ - 1) * per_step : 0);
   const std::size_t rest = end_ - last_start_;
-  if (rest == 0 || rest >= shape.ranks) return;
+  // BatchNorm cannot train on one sample. With batches of two, moving samples would only move that fault.
+  const std::size_t least_each = shape.ranks > 1 && shape.batch_size > 2 ? 2 : 1;
+  if (rest == 0 || rest >= least_each * shape.ranks) return;
   if (steps_ > 1 && shape.batch_size > 1) {
-    last_start_ = end_ - ((per_step + rest) / 2);  // evenly, as BatchNorm cannot train on one sample
-  } else if (shape.pad) {
+    last_start_ = end_ - ((per_step + rest) / 2);
+  } else if (shape.pad && rest < shape.ranks) {
     end_ = last_start_ + shape.ranks;
   }
 }
@@ -46,7 +48,10 @@ std::vector<std::size_t> Schedule::batch(std::span<const std::size_t> order, std
   const std::size_t with_one_more = count % shape_.ranks;
   const std::size_t first = start_of(step) + (rank * each) + std::min(rank, with_one_more);
   std::vector<std::size_t> samples(rank < with_one_more ? each + 1 : each);
-  for (std::size_t i = 0; i < samples.size(); ++i) samples[i] = order[(first + i) % order.size()];
+  for (std::size_t i = 0; i < samples.size(); ++i) {
+    const std::size_t position = (first + i) % shape_.samples;
+    samples[i] = order.empty() ? position : order[position];
+  }
   return samples;
 }
 

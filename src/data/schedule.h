@@ -28,7 +28,7 @@ class Schedule {
 
   [[nodiscard]] std::size_t batches_of(std::size_t rank) const;
 
-  /// The samples of one batch. `order` has `samples` entries.
+  /// The samples of one batch. `order` has `samples` entries, or none if the samples come in sequence.
   [[nodiscard]] std::vector<std::size_t> batch(std::span<const std::size_t> order, std::size_t step,
                                                std::size_t rank) const;
 

@@ -229,5 +229,31 @@ TEST(CheckpointRanks, ALoaderResumesAfterEveryBatchOfTwoEpochs) {
   });
 }
 
+TEST(CheckpointRanks, ALoaderThatIsBuiltForEachEpochResumesWithinOneAndBetweenTwo) {
+  auto fabric = launch_job();
+  const SharedFolder folder(fabric);
+  const auto loader_of = [&](int epoch) { return fabric.setup_dataloader(Noisy(), 3, {.seed = epoch}); };
+  const auto batches_of = [](const auto& loader) {
+    std::vector<torch::Tensor> batches;
+    for (const torch::Tensor& batch : loader) batches.push_back(batch);
+    return batches;
+  };
+  const auto first = loader_of(0);
+  std::vector<torch::Tensor> rest;
+  bool has_saved = false;
+  for (const torch::Tensor& batch : first) {
+    if (has_saved) rest.push_back(batch);
+    if (!std::exchange(has_saved, true)) fabric.save(folder / "within", {{"loader", first}});
+  }
+  fabric.save(folder / "between", {{"loader", first}});
+
+  const auto again = loader_of(0);
+  fabric.load(folder / "within", {{"loader", again}});
+  EXPECT_TRUE(all_near(batches_of(again), rest, 0));
+  const auto second = loader_of(1);
+  fabric.load(folder / "between", {{"loader", second}});
+  EXPECT_TRUE(all_near(batches_of(second), batches_of(loader_of(1)), 0));
+}
+
 }  // namespace
 }  // namespace heddle::testing

@@ -2,10 +2,12 @@
 #include <map>
 #include <numeric>
 #include <random>
+#include <set>
 #include <thread>
 
 #include "support/expect.h"
 #include "support/job.h"
+#include "support/notices.h"
 #include "support/training.h"
 
 namespace heddle::testing {
@@ -103,6 +105,50 @@ TEST_F(Loaders, ShuffleBySeedAndEpochAloneWhateverTheWorldSize) {
   fabric.seed(6);
   EXPECT_NE(global_order(reseeded), epoch0);
   EXPECT_EQ(global_order(fabric.setup_dataloader<Sequential>(numbered(48), 12 / ranks)), first(48));
+}
+
+TEST_F(Loaders, WithASeedOfTheirOwnIgnoreTheJobs) {
+  const auto first_batch = [&](LoaderOptions options) {
+    return *fabric.setup_dataloader(numbered(48), 12, options).begin();
+  };
+  fabric.seed(5);
+  const Batch of_job = first_batch({});
+  fabric.seed(6);
+  const Batch own = first_batch({.seed = 5});
+  EXPECT_EQ(ids_of(own.target), ids_of(of_job.target));
+  EXPECT_TRUE(near(own.data, of_job.data, 0));
+  const Batch other = first_batch({.seed = 7});
+  EXPECT_NE(ids_of(other.target), ids_of(own.target));
+  EXPECT_FALSE(near(other.data, own.data));
+  EXPECT_EQ(ids_of(first_batch({.seed = 5 + fabric.global_rank()}).target), ids_of(own.target)) << "rank 0's counts";
+}
+
+TEST_F(Loaders, WarnOnceBeforeTheyRepeatOneThatHasGone) {
+  const auto harmless = [&] {
+    const auto kept = fabric.setup_dataloader(numbered(24), 12 / ranks);
+    for (int epoch = 0; epoch < 2; ++epoch) {
+      std::ignore = global_order(kept);
+      std::ignore = global_order(fabric.setup_dataloader(numbered(12), 12 / ranks, {.seed = epoch}));
+      std::ignore = global_order(fabric.setup_dataloader<Sequential>(numbered(12), 12 / ranks));
+    }
+    for (int trial = 0; trial < 2; ++trial) {
+      fabric.seed(1);
+      std::ignore = global_order(fabric.setup_dataloader(numbered(36), 12 / ranks));
+    }
+  };
+  EXPECT_EQ(notices_of(fabric, harmless), "");
+  std::set<Ids> orders;
+  const auto rebuilt = [&] {
+    for (int epoch = 0; epoch < 3; ++epoch)
+      orders.insert(global_order(fabric.setup_dataloader(numbered(12), 12 / ranks)));
+  };
+  EXPECT_TRUE(is_one_notice(notices_of(fabric, rebuilt), {"loader_test.cpp", ".seed = epoch"}));
+  EXPECT_EQ(orders.size(), 1);
+}
+
+TEST_F(Loaders, InSequenceNeedNoMemoryForTheirOrder) {
+  const auto loader = fabric.setup_dataloader<Sequential>(numbered(std::size_t{1} << 44), 2);
+  EXPECT_EQ(ids_of(fabric.all_gather(loader.begin()->target)), first(2L * ranks));
 }
 
 TEST_F(Loaders, AgreeOnAnOrderWhenRanksWereSeededDifferently) {

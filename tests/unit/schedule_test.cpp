@@ -25,6 +25,10 @@ void check_epoch(std::size_t samples, std::size_t batch_size, std::size_t ranks)
       const auto batch = schedule.batch(order, step, rank);
       EXPECT_LE(batch.size(), batch_size);
       EXPECT_GE(batch.size(), step + 2 < steps ? batch_size : 1);
+      const std::size_t in_last_two = samples - ((std::max<std::size_t>(steps, 2) - 2) * ranks * batch_size);
+      if (ranks > 1 && batch_size > 2 && steps > 1 && in_last_two >= 4 * ranks) {
+        EXPECT_GE(batch.size(), 2);
+      }
       seen.insert(seen.end(), batch.begin(), batch.end());
     }
   }
@@ -38,6 +42,16 @@ TEST(UnitSchedule, DealsEverySampleOnceInOrderForEverySmallShape) {
       for (std::size_t ranks = 1; ranks <= 5; ++ranks) check_epoch(samples, batch_size, ranks);
     }
   }
+}
+
+TEST(UnitSchedule, MovesSamplesToTheLastStepOnlyIfARankWouldGetOneOrNone) {
+  const auto in_last_step = [](std::size_t samples, std::size_t batch_size, std::size_t ranks) {
+    return samples - Schedule({samples, batch_size, ranks, /*drop_last=*/false, /*pad=*/true}).start_of(1);
+  };
+  EXPECT_EQ(in_last_step(35, 16, 2), 17);
+  EXPECT_EQ(in_last_step(36, 16, 2), 4);
+  EXPECT_EQ(in_last_step(33, 32, 1), 1);
+  EXPECT_EQ(in_last_step(7, 2, 2), 3) << "no division gives every rank two";
 }
 
 TEST(UnitSchedule, ShufflesUniformly) {
