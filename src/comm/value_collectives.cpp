@@ -66,33 +66,48 @@ void check_reducible(const Leaf& leaf, Reduce op) {
   }
 }
 
+/// The dtype in which the ranks combine values of `dtype`.
+c10::ScalarType dtype_in_transit(c10::ScalarType dtype, int ranks) {
+  if (!c10::isIntegralType(dtype, /*includeBool=*/true))
+    return c10::isComplexType(dtype) || dtype == at::kDouble ? dtype : at::kFloat;
+  constexpr int kMostRanksFor32Bits = 1 << 15;
+  return c10::elementSize(dtype) <= 2 && ranks <= kMostRanksFor32Bits ? at::kInt : at::kLong;
+}
+
+void reduce_in_place(Group& group, const at::Tensor& values, Reduce op) {
+  if (!values.is_floating_point() || op == Reduce::kSum || op == Reduce::kMean) return group.all_reduce(values, op);
+  // Backends differ on NaN, and a NaN on one rank must not vanish.
+  const at::Tensor is_nan = values.isnan().to(at::kInt);
+  group.all_reduce(is_nan, Reduce::kMax);
+  group.all_reduce(values, op);
+  values.masked_fill_(is_nan.to(at::kBool), std::numeric_limits<double>::quiet_NaN());
+}
+
 void reduce_leaf(Group& group, at::Tensor& tensor, Reduce op) {
-  const bool picks = op == Reduce::kMin || op == Reduce::kMax;
   const c10::ScalarType given = tensor.scalar_type();
-  if (c10::isIntegralType(given, /*includeBool=*/true)) {
-    tensor = dense_copy(tensor, at::kLong);
-    group.all_reduce(tensor, picks ? op : Reduce::kSum);
-    if (op == Reduce::kMean) {
-      tensor = tensor / group.size();
-    } else if (given != at::kLong && (picks || given != at::kBool)) {  // a sum of bools is a count
-      const at::Tensor wide = std::exchange(tensor, tensor.to(given));
-      if (!picks && !tensor.to(at::kLong).equal(wide)) {
-        throw UsageError(concat("[all_reduce] The sum does not fit in ", given, ". Pass tensor.to(torch::kLong)."));
-      }
-    }
-    return;
+  const bool is_integer = c10::isIntegralType(given, /*includeBool=*/true);
+  const bool divides = is_integer && op == Reduce::kMean;
+  const bool counts = given == at::kBool && op == Reduce::kSum;
+  const c10::ScalarType result = divides ? c10::get_default_dtype_as_scalartype() : counts ? at::kLong : given;
+  const c10::ScalarType wide = dtype_in_transit(given, group.size());
+  const at::Tensor own = dense_copy(tensor, given);
+  tensor = result == given ? own : at::empty(own.sizes(), own.options().dtype(result));
+  if (wide == result && wide == given && (op == Reduce::kSum || op == Reduce::kMean)) return group.all_reduce(own, op);
+
+  // A part at a time, because a wide copy of a whole tensor of bytes would be several times its size.
+  constexpr std::int64_t kPartElements = std::int64_t{1} << 20;
+  at::Tensor overflows;
+  for (std::int64_t start = 0; start < own.numel(); start += kPartElements) {
+    const at::Tensor part = own.view(-1).slice(0, start, start + kPartElements).to(wide);
+    reduce_in_place(group, part, divides ? Reduce::kSum : op);
+    const at::Tensor target = tensor.view(-1).slice(0, start, start + kPartElements);
+    target.copy_(divides ? part / group.size() : part);
+    if (!is_integer || op != Reduce::kSum || counts) continue;
+    const at::Tensor differs = target.to(wide).ne(part).any();
+    overflows = overflows.defined() ? overflows | differs : differs;
   }
-  tensor = dense_copy(tensor, tensor.is_complex() || given == at::kDouble ? given : at::kFloat);
-  if (picks) {
-    // Backends differ on NaN, and a NaN on one rank must not vanish.
-    const at::Tensor is_nan = tensor.isnan().to(at::kInt);
-    group.all_reduce(is_nan, Reduce::kMax);
-    group.all_reduce(tensor, op);
-    tensor.masked_fill_(is_nan.to(at::kBool), std::numeric_limits<double>::quiet_NaN());
-  } else {
-    group.all_reduce(tensor, op);
-  }
-  tensor = tensor.to(given);
+  if (overflows.defined() && overflows.item<bool>())
+    throw UsageError(concat("[all_reduce] The sum does not fit in ", given, ". Pass tensor.to(torch::kLong)."));
 }
 
 template <class Number>

@@ -73,6 +73,16 @@ TEST_F(Collectives, MeanOfIntegersIsNeverTruncated) {
   EXPECT_TRUE(throws<UsageError>([&] { std::ignore = fabric.all_reduce(rank + 1, Reduce::kMean); }, {"double"}));
 }
 
+TEST_F(Collectives, NarrowDtypesAreRightBeyondTheirFirstMillionElements) {
+  const int size = fabric.world_size();
+  const auto pattern = torch::arange((1 << 20) + 1001) % 7;
+  const auto own = fabric.to_device((pattern + fabric.global_rank()).to(torch::kByte));
+  const auto sum = (pattern * size) + (size * (size - 1) / 2);
+  EXPECT_TRUE(fabric.all_reduce(own, Reduce::kSum).cpu().equal(sum.to(torch::kByte)));
+  EXPECT_TRUE(fabric.all_reduce(own, Reduce::kMean).cpu().equal(sum / size));
+  EXPECT_TRUE(fabric.all_reduce(own.to(torch::kHalf), Reduce::kMin).cpu().equal(pattern.to(torch::kHalf)));
+}
+
 TEST_F(Collectives, NumbersKeepAllTheirBits) {
   const std::int64_t large = (std::int64_t{1} << 60) + 1;
   EXPECT_EQ(fabric.all_reduce(large, Reduce::kSum), large * ranks);
