@@ -33,14 +33,14 @@ std::optional<std::tuple<at::Tensor, at::Tensor, at::Tensor>> attention_backward
   const at::Tensor keys = key.to(at::kFloat);
   const at::Tensor of_output = gradient.to(at::kFloat);
 
-  const at::Tensor weights = multiply_small(queries, keys.mT()).mul_(scale);
+  const at::Tensor weights = multiply_floats(queries, keys.mT()).mul_(scale);
   if (is_given(mask)) weights.add_(*mask);
   weights.sub_(log_sums.unsqueeze(3)).exp_();
   if (is_causal) weights.tril_();
-  const at::Tensor of_scores = multiply_small(of_output, value.to(at::kFloat).mT());
+  const at::Tensor of_scores = multiply_floats(of_output, value.to(at::kFloat).mT());
   of_scores.sub_(of_output.mul(output).sum(3, /*keepdim=*/true)).mul_(weights).mul_(scale);
   const auto result = [&](const at::Tensor& left, const at::Tensor& right) {
-    const at::Tensor by_position = multiply_small(left, right).transpose(1, 2);  // as LibTorch lays them out
+    const at::Tensor by_position = multiply_floats(left, right).transpose(1, 2);  // as LibTorch lays them out
     return by_position.to(dtype, /*non_blocking=*/false, /*copy=*/true, at::MemoryFormat::Contiguous).transpose(1, 2);
   };
   return std::tuple(result(of_scores, keys), result(of_scores.mT(), queries), result(weights.mT(), of_output));

@@ -15,8 +15,10 @@
 namespace heddle {
 namespace {
 
-constexpr int kWidth = ProductPanel::kMostColumns;
+constexpr int kWidth = ProductPanel::kTileColumns;
 constexpr std::int64_t kSliceDepth = 128;  // a slice of the right matrix is then 32 KiB, and stays in L1
+constexpr int kLineFloats = 16;
+static_assert(WidePanel::kSliceDepth % kSliceDepth == 0, "so that both kinds of panel round alike");
 
 #ifdef __x86_64__
 constexpr int kLanes = 16;
@@ -30,6 +32,9 @@ template <int Rows, int Vectors>
   for (int v = 0; v < Vectors; ++v) lanes[v] = v + 1 < Vectors ? 0xFFFF : (1U << (tile.columns - (v * kLanes))) - 1;
   for (int row = 0; row < Rows; ++row) {
     for (int v = 0; v < Vectors; ++v) sums[row][v] = _mm512_setzero_ps();
+  }
+  for (int row = 0; row < Rows; ++row) {
+    for (int v = 0; v < Vectors; ++v) __builtin_prefetch(tile.result + (row * tile.result_stride) + (v * kLanes), 1);
   }
   const float* left = tile.left.data;
   const float* right = tile.right.data;
@@ -90,9 +95,51 @@ HEDDLE_VECTORISED void pack(FloatMatrix from, std::int64_t depth, std::int64_t c
   }
 }
 
+/// Keeps the matrix's orientation. A stride that is a power of two would map all its lines to a few sets of the cache.
+HEDDLE_VECTORISED FloatMatrix pack_left(FloatMatrix from, std::int64_t rows, std::int64_t depth, float* to) {
+  const bool by_column = from.row_stride == 1 && from.column_stride != 1;
+  const auto [lines, length] = by_column ? std::pair(depth, rows) : std::pair(rows, depth);
+  const std::int64_t stride = (((length + kLineFloats - 1) / kLineFloats) | 1) * kLineFloats;
+  for (std::int64_t line = 0; line < lines; ++line) {
+    const float* source = (by_column ? from.from(0, line) : from.from(line, 0)).data;
+    if (by_column || from.column_stride == 1) {
+      std::copy_n(source, length, to + (line * stride));
+    } else {
+      for (std::int64_t i = 0; i < length; ++i) to[(line * stride) + i] = source[i * from.column_stride];
+    }
+  }
+  return by_column ? FloatMatrix{to, 1, stride} : FloatMatrix{to, stride, 1};
+}
+
+/// Asks for the part from `begin` to `end`, in units of 1 / `whole`, of a full slice of the right matrix.
+void prefetch_slice(FloatMatrix slice, std::int64_t begin, std::int64_t end, std::int64_t whole) {
+  const bool by_column = slice.column_stride != 1;
+  const std::int64_t lines = by_column ? kWidth : kSliceDepth;
+  for (std::int64_t line = begin * lines / whole; line < end * lines / whole; ++line) {
+    const float* start = (by_column ? slice.from(0, line) : slice.from(line, 0)).data;
+    for (std::int64_t i = 0; i < kWidth * kSliceDepth / lines; i += kLineFloats) __builtin_prefetch(start + i, 0, 2);
+  }
+}
+
 }  // namespace
 
-void multiply(const ProductPanel& panel) {
+void multiply_wide(const ProductPanel& panel, float* scratch) {
+  ProductPanel part = panel;
+  for (std::int64_t k = 0; k < panel.depth; k += WidePanel::kSliceDepth) {
+    part.depth = std::min(WidePanel::kSliceDepth, panel.depth - k);
+    part.left = pack_left(panel.left.from(0, k), panel.rows, part.depth, scratch);
+    const FloatMatrix so_far = k == 0 ? panel.addend : FloatMatrix{panel.result, panel.result_stride, 1};
+    for (std::int64_t column = 0; column < panel.columns; column += kWidth) {
+      part.right = panel.right.from(k, column);
+      part.addend = so_far.from(0, column);
+      part.result = panel.result + column;
+      part.columns = std::min<std::int64_t>(kWidth, panel.columns - column);
+      multiply_narrow(part);
+    }
+  }
+}
+
+void multiply_narrow(const ProductPanel& panel) {
   alignas(64) std::array<float, kSliceDepth * kWidth> slice;  // NOLINT(*-member-init)
   ProductPanel tile = panel;
   tile.right = {slice.data(), kWidth, 1};
@@ -100,11 +147,14 @@ void multiply(const ProductPanel& panel) {
     tile.depth = std::min(kSliceDepth, panel.depth - k);
     pack(panel.right.from(k, 0), tile.depth, panel.columns, slice.data());
     const FloatMatrix so_far = k == 0 ? panel.addend : FloatMatrix{panel.result, panel.result_stride, 1};
+    const bool prefetches =
+        panel.rows <= ProductPanel::kFewRows && panel.columns == kWidth && k + (2 * kSliceDepth) <= panel.depth;
     for (std::int64_t row = 0; row < panel.rows; row += ProductPanel::kTileRows) {
       tile.left = panel.left.from(row, k);
       tile.addend = so_far.from(row, 0);
       tile.result = panel.result + (row * panel.result_stride);
       tile.rows = std::min(ProductPanel::kTileRows, panel.rows - row);
+      if (prefetches) prefetch_slice(panel.right.from(k + kSliceDepth, 0), row, row + tile.rows, panel.rows);
       multiply_tile(tile);
     }
   }

@@ -16,11 +16,13 @@ struct FloatMatrix {
   }
 };
 
-/// Up to `kMostColumns` columns of `result = addend + left * right`.
+/// Some rows and columns of `result = addend + left * right`.
 struct ProductPanel {
-  static constexpr std::int64_t kMostColumns = 64;
-  /// How many rows are computed at once.
+  /// How many rows and columns are computed at once.
   static constexpr std::int64_t kTileRows = 6;
+  static constexpr std::int64_t kTileColumns = 64;
+  /// With no more rows than this, a large product waits for its right matrix to come from memory.
+  static constexpr std::int64_t kFewRows = 96;
 
   FloatMatrix left;
   /// One of its strides must be 1.
@@ -36,6 +38,17 @@ struct ProductPanel {
 
 /// Each element is summed in the order of its terms, however the product was divided into panels.
 /// Fast only with AVX-512. Other CPUs get plain loops, so that the callers can be tested anywhere.
-void multiply(const ProductPanel& panel);
+/// The panel has at most `kTileColumns` columns.
+void multiply_narrow(const ProductPanel& panel);
+
+/// A wide panel copies its left matrix a slice at a time, to where all columns find it in L2.
+struct WidePanel {
+  static constexpr std::int64_t kMostRows = 86 * ProductPanel::kTileRows;
+  static constexpr std::int64_t kSliceDepth = 256;
+  static constexpr std::int64_t kScratchFloats = (kMostRows + 32) * (kSliceDepth + 32);
+};
+
+/// The same sums, for any number of columns.
+void multiply_wide(const ProductPanel& panel, float* scratch);
 
 }  // namespace heddle

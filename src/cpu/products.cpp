@@ -9,7 +9,6 @@
 #include <algorithm>
 #include <numeric>
 
-#include "compat/onednn.h"
 #include "compat/parallel.h"
 #include "compat/tensor.h"
 #include "cpu/kernels.h"
@@ -20,8 +19,7 @@ namespace heddle {
 namespace {
 
 // Sizes of products are in multiply-adds.
-// oneDNN takes 12 us a call and half a millisecond to compile for a new shape, which only a large product repays.
-constexpr std::int64_t kLeastForOnednn = std::int64_t{1} << 28;
+constexpr std::int64_t kLeastForWidePanels = std::int64_t{1} << 28;
 constexpr std::int64_t kLeastPerThread = std::int64_t{1} << 19;
 constexpr std::int64_t kTiny = std::int64_t{1} << 14;
 
@@ -40,36 +38,63 @@ at::Tensor result_for(const at::Tensor& left, const at::Tensor& right) {
   return empty_on_cpu(sizes, at::kFloat);
 }
 
+/// The size of the panels into which each of `count` results is cut.
+struct Cut {
+  std::int64_t rows;
+  std::int64_t columns;
+};
+
+std::int64_t part_of(std::int64_t length, std::int64_t parts, std::int64_t tile) {
+  return divide_up(length, parts * tile) * tile;
+}
+
+Cut narrow_cut(std::int64_t count, std::int64_t rows, std::int64_t columns, std::int64_t threads) {
+  const std::int64_t panels = count * divide_up(columns, ProductPanel::kTileColumns);
+  // Panels that are too few to share evenly are cut into bands of rows, each of which packs the right matrix again.
+  const std::int64_t down = panels >= 4 * threads ? 1 : threads / std::gcd(threads, panels);
+  return {part_of(rows, down, ProductPanel::kTileRows), ProductPanel::kTileColumns};
+}
+
+/// Each panel packs its parts of both matrices, so panels are as large and as square as an even share allows.
+Cut wide_cut(std::int64_t count, std::int64_t rows, std::int64_t columns, std::int64_t threads) {
+  std::int64_t down = divide_up(rows, WidePanel::kMostRows);
+  std::int64_t across = 1;
+  while (count * down * across % threads != 0 && count * down * across < 8 * threads)
+    ++(rows / down > columns / across ? down : across);
+  return {part_of(rows, down, ProductPanel::kTileRows), part_of(columns, across, ProductPanel::kTileColumns)};
+}
+
 at::Tensor multiply_in_panels(const at::Tensor& left, const at::Tensor& right, FloatMatrix addend) {
   if (right.stride(-1) != 1 && right.stride(-2) != 1) {
     return multiply_in_panels(left, right.clone(at::MemoryFormat::Contiguous), addend);
   }
-  constexpr std::int64_t kWidth = ProductPanel::kMostColumns;
   at::Tensor result = result_for(left, right);
   const std::int64_t rows = result.size(-2);
   const std::int64_t columns = result.size(-1);
   const std::int64_t depth = left.size(-1);
-  const std::int64_t across = divide_up(columns, kWidth);
-  const std::int64_t panels = across * result.numel() / (rows * columns);
+  const std::int64_t count = result.numel() / (rows * columns);
   const auto threads = std::clamp<std::int64_t>(result.numel() * depth / kLeastPerThread, 1, at::get_num_threads());
-  // Panels that are too few to share evenly are cut into bands of rows, each of which packs the right matrix again.
-  const std::int64_t cuts = panels >= 4 * threads ? 1 : threads / std::gcd(threads, panels);
-  const std::int64_t band = divide_up(rows, cuts * ProductPanel::kTileRows) * ProductPanel::kTileRows;
-  const std::int64_t tasks = panels * divide_up(rows, band);
+  const bool is_wide = rows * depth * columns >= kLeastForWidePanels && rows > ProductPanel::kFewRows &&
+                       columns > 2 * ProductPanel::kTileColumns;
+  const Cut cut = is_wide ? wide_cut(count, rows, columns, threads) : narrow_cut(count, rows, columns, threads);
+  const std::int64_t across = divide_up(columns, cut.columns);
+  const std::int64_t tasks = count * across * divide_up(rows, cut.rows);
   float* const output = result.mutable_data_ptr<float>();
   in_parallel(tasks, tasks / threads, [&](std::int64_t first, std::int64_t end) {
+    const at::Tensor scratch = is_wide ? empty_on_cpu({WidePanel::kScratchFloats}, at::kFloat) : at::Tensor();
     for (std::int64_t task = first; task < end; ++task) {
-      const std::int64_t row = task / panels * band;
-      const std::int64_t index = task % panels / across;
-      const std::int64_t column = task % across * kWidth;
-      multiply({.left = matrix_of(left, index).from(row, 0),
-                .right = matrix_of(right, index).from(0, column),
-                .addend = addend.from(row, column),
-                .result = output + (((index * rows) + row) * columns) + column,
-                .result_stride = columns,
-                .rows = std::min(band, rows - row),
-                .columns = std::min(kWidth, columns - column),
-                .depth = depth});
+      const std::int64_t row = task / (count * across) * cut.rows;
+      const std::int64_t index = task / across % count;
+      const std::int64_t column = task % across * cut.columns;
+      const ProductPanel panel{.left = matrix_of(left, index).from(row, 0),
+                               .right = matrix_of(right, index).from(0, column),
+                               .addend = addend.from(row, column),
+                               .result = output + (((index * rows) + row) * columns) + column,
+                               .result_stride = columns,
+                               .rows = std::min(cut.rows, rows - row),
+                               .columns = std::min(cut.columns, columns - column),
+                               .depth = depth};
+      is_wide ? multiply_wide(panel, scratch.mutable_data_ptr<float>()) : multiply_narrow(panel);
     }
   });
   return result;
@@ -89,16 +114,8 @@ std::optional<at::Tensor> product(const at::Tensor& left, const at::Tensor& righ
   const std::int64_t size = rows * depth * columns;
   // Nearly a product with a vector, or a few long dot products: MKL has kernels for those.
   if (size > kTiny && (std::min(rows, columns) < 8 || depth > 4 * rows * columns)) return std::nullopt;
-  if (size < kLeastForOnednn) {
-    if (!addend.defined()) return multiply_small(left, right);
-    return multiply_in_panels(left, right,
-                              {addend.const_data_ptr<float>(), addend.dim() == 2 ? addend.stride(0) : 0, 1});
-  }
-  if (!at::globalContext().userEnabledMkldnn() || !can_call_mkldnn_matmul()) return std::nullopt;
-  at::Tensor result = result_for(left, right);
-  if (addend.defined()) result.copy_(addend);
-  at::native::mkldnn_matmul(left, right, result, /*beta=*/addend.defined() ? 1 : 0, /*alpha=*/1);
-  return result;
+  if (!addend.defined()) return multiply_floats(left, right);
+  return multiply_in_panels(left, right, {addend.const_data_ptr<float>(), addend.dim() == 2 ? addend.stride(0) : 0, 1});
 }
 
 std::optional<at::Tensor> mm(const at::Tensor& left, const at::Tensor& right) { return product(left, right, {}, 2); }
@@ -114,13 +131,13 @@ std::optional<at::Tensor> addmm(const at::Tensor& addend, const at::Tensor& left
 
 }  // namespace
 
-at::Tensor multiply_small(const at::Tensor& left, const at::Tensor& right) {
+at::Tensor multiply_floats(const at::Tensor& left, const at::Tensor& right) {
   return multiply_in_panels(left, right, {});
 }
 
 bool blas_leaves_avx512_unused() {
 #ifdef __x86_64__
-  return __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512bw") && at::hasMKL() && at::hasMKLDNN();
+  return __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512bw") && at::hasMKL();
 #else
   return false;
 #endif

@@ -123,9 +123,10 @@ TEST_F(UnitKernels, ProductsMatchLibTorch) {
   EXPECT_GT(rounded_otherwise_, 30);
 }
 
-TEST_F(UnitKernels, ProductsLargeEnoughForOneDnnMatchLibTorch) {
-  for (int trial = 0; trial < 4; ++trial) {
-    const auto [rows, depth, columns] = std::array{650 + up_to(20), 650 + up_to(20), 650 + up_to(20)};
+TEST_F(UnitKernels, LargeProductsMatchLibTorch) {
+  for (int trial = 0; trial < 8; ++trial) {
+    const std::int64_t rows = (trial % 2 == 0 ? 500 : 1020) + up_to(40);
+    const auto [depth, columns] = std::array{740 + up_to(60), 740 + up_to(60)};
     const auto operation = [&](const Tensors& in) {
       return Tensors{in[2].addmm(in[0], in[1]), in[0].unsqueeze(0).bmm(in[1].unsqueeze(0))};
     };
@@ -137,12 +138,15 @@ TEST_F(UnitKernels, ProductsLargeEnoughForOneDnnMatchLibTorch) {
 TEST_F(UnitKernels, ProductsAreTheSameToTheBitOnAnyNumberOfThreads) {
   use({Tuning::kProducts});
   const auto restore = c10::make_scope_exit([threads = at::get_num_threads()] { at::set_num_threads(threads); });
-  const Tensor left = draw({203, 300});
-  const Tensor right = draw({300, 150});
-  at::set_num_threads(1);
-  const Tensor alone = left.mm(right);
-  at::set_num_threads(3);
-  EXPECT_TRUE(left.mm(right).equal(alone));
+  for (const std::int64_t times : {1, 4}) {
+    const Tensor left = draw({203 * times, 300 * times});
+    const Tensor right = draw({300 * times, 150 * times});
+    at::set_num_threads(1);
+    const Tensor alone = left.mm(right);
+    at::set_num_threads(3);
+    EXPECT_TRUE(left.mm(right).equal(alone));
+    EXPECT_TRUE(left.narrow(0, 0, 50).mm(right).equal(alone.narrow(0, 0, 50)));
+  }
 }
 
 TEST_F(UnitKernels, ProductsKeepLibTorchsErrorsAndSpecialValues) {
