@@ -7,6 +7,7 @@
 #include <heddle/deepspeed.h>
 #include <heddle/error.h>
 #include <heddle/fabric.h>
+#include <heddle/keep_gathered.h>
 #include <heddle/logger.h>
 #include <heddle/lr.h>
 #include <heddle/memory.h>

@@ -21,4 +21,9 @@ void refill_storage(c10::StorageImpl& storage, const at::Tensor& donor) {
   storage.set_data_ptr_noswap(donor.storage().set_data_ptr(c10::DataPtr(nullptr, donor.device())));
 }
 
+void point_storage_at(c10::StorageImpl& storage, void* address) {
+  allow_access(storage);
+  storage.set_data_ptr_noswap(c10::DataPtr(address, storage.device()));
+}
+
 }  // namespace heddle

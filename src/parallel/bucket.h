@@ -23,6 +23,8 @@ class GradientStore {
   virtual ~GradientStore() = default;
 
   virtual void begin() = 0;
+  /// Whether sparse gradients stay in `.grad()`, to be averaged on their own, instead of joining the bucket.
+  [[nodiscard]] virtual bool leaves_sparse_gradients() const { return false; }
   /// Adds `gradient` to what the store holds for `parameter`.
   virtual void take(Parameter& parameter, const at::Tensor& gradient) = 0;
   /// Whether this rank has something for `parameter` that the others have not seen.
@@ -57,6 +59,12 @@ class WeightStore {
 
   /// The shard, if that is all that this rank has of the weights. The caller may change it: no gathered copy is left.
   [[nodiscard]] virtual at::Tensor only_shard() { return {}; }
+
+  /// Whether the program has given a sharded parameter a whole tensor of its own, as `set_data` does. Its shard is
+  /// then out of date. Throws if that tensor is sharded too.
+  [[nodiscard]] virtual bool has_new_data(const Parameter& /*parameter*/) const { return false; }
+  /// Brings this rank's shard of such a parameter up to date.
+  virtual void keep_own_part(const Parameter& /*parameter*/) {}
 
   /// Makes the full parameters readable and writable until `close`. Collective.
   virtual void open() {}
@@ -104,7 +112,9 @@ class Bucket : public std::enable_shared_from_this<Bucket> {
   /// Throws unless `tensor` has the shape, dtype and device that `parameter` had at setup.
   void require_like(const Parameter& parameter, const at::Tensor& tensor) const;
 
-  /// Moves `.grad()` into the gradient store, if it is defined.
+  /// Whether `.grad()` is sparse, and stays so.
+  [[nodiscard]] bool has_sparse_gradient(const Parameter& parameter) const;
+  /// Moves `.grad()` into the gradient store, if it is defined and does not stay sparse.
   void take_gradient(Parameter& parameter) const;
   void take_all_gradients();
 

@@ -48,9 +48,7 @@ void transfer_model(Archive& archive, const std::string& key, const torch::nn::M
     }
     checkpoint::LocalShard shard = shard_of(tensor);
     shard.value_check = is_parameter ? checkpoint::ValueCheck::kFinite : checkpoint::ValueCheck::kNoNan;
-    if (archive.tensor(first, shard) && is_assigning(archive) && !tensor.is_inference()) {
-      bump_version(tensor);
-    }
+    if (archive.tensor(first, shard) && is_assigning(archive)) note_assigned(tensor);
     for (const std::string& name : keys) {
       if (name != first) archive.alias(name, first);
     }

@@ -1,5 +1,6 @@
 #include "state/parameter_shard.h"
 
+#include "compat/tensor.h"
 #include "parallel/bucket.h"
 
 namespace heddle {
@@ -29,7 +30,8 @@ LocalShard shard_of(const at::Tensor& tensor) {
   const Parameter* parameter = Parameter::of(tensor);
   if (parameter == nullptr) return checkpoint::whole_shard(tensor);
   const Bucket& bucket = *parameter->bucket;
-  const at::Tensor weights = bucket.weights ? bucket.weights->only_shard() : at::Tensor();
+  const bool may_be_sharded = bucket.weights && !bucket.weights->has_new_data(*parameter);
+  const at::Tensor weights = may_be_sharded ? bucket.weights->only_shard() : at::Tensor();
   // Inside with_full_parameters a divided layer is whole again.
   const bool in_parts =
       weights.defined() || (parameter->divided && tensor.sizes() == c10::IntArrayRef(parameter->sizes));
@@ -40,6 +42,15 @@ LocalShard shard_of(const at::Tensor& tensor) {
   shard.kind = LocalShard::Kind::kParameter;
   shard.value_check = checkpoint::ValueCheck::kFinite;
   return shard;
+}
+
+void note_assigned(const at::Tensor& tensor) {
+  if (!tensor.is_inference()) bump_version(tensor);
+  const Parameter* parameter = Parameter::of(tensor);
+  WeightStore* weights = parameter != nullptr ? parameter->bucket->weights.get() : nullptr;
+  // A rank that has not given the parameter new data still gathers this rank's shard of it.
+  if (weights != nullptr && weights->has_new_data(*parameter) && tensor.sizes() == c10::IntArrayRef(parameter->sizes))
+    weights->keep_own_part(*parameter);
 }
 
 }  // namespace heddle

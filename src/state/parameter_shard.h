@@ -13,4 +13,7 @@ checkpoint::LocalShard shard_of(const at::Tensor& tensor);
 checkpoint::LocalShard shard_of_state(const Parameter& parameter, const at::Tensor& values, c10::ScalarType dtype,
                                       bool sharded);
 
+/// Must follow a write through `shard_of(tensor)`.
+void note_assigned(const at::Tensor& tensor);
+
 }  // namespace heddle

@@ -45,6 +45,10 @@ ForwardScope::~ForwardScope() {
   set_thread_key(kForwardKey, was_in_forward_);
 }
 
+void ForwardScope::finish() const {
+  if (Residency* residency = runtime_.models.residency()) residency->require_no_stray_reads();
+}
+
 void ForwardScope::explain(c10::Error& error) const { explain_if_out_of_memory(error, runtime_.device); }
 
 bool ForwardScope::casts_inputs() const { return runtime_.policy.weights.has_value(); }

@@ -112,6 +112,18 @@ TEST(UnitCompat, AReleasedStorageThrowsUntilItIsRefilled) {
   EXPECT_EQ(view.sum().item<float>(), 3);
 }
 
+TEST(UnitCompat, AWatchedStorageReportsOneMutablePointerAndNoConstOne) {
+  static int reports = 0;
+  const torch::Tensor tensor = torch::ones({3});
+  watch_address(*storage_of(tensor), [](c10::StorageImpl*) { ++reports; });
+  const int before = reports;
+  std::ignore = tensor.const_data_ptr();
+  EXPECT_EQ(reports, before);
+  std::ignore = tensor.data_ptr();
+  std::ignore = tensor.data_ptr();
+  EXPECT_EQ(reports - before, kCanWatchAddresses ? 1 : 0);
+}
+
 TEST(UnitCompat, ArgumentsThatAreReadByPositionAreWhereTheyWere) {
   EXPECT_EQ(argument_names("batch_norm", 8), "input weight bias running_mean running_var training momentum eps");
   EXPECT_EQ(argument_names("_to_copy", 2), "self dtype");

@@ -25,6 +25,8 @@ class ForwardScope {
   [[nodiscard]] at::Tensor cast_input(const at::Tensor& input) const;
   [[nodiscard]] at::Tensor cast_output(const at::Tensor& output) const;
 
+  /// Throws if the method has read a sharded weight that was not gathered.
+  void finish() const;
   /// Adds the figures and the remedies, if it is a lack of memory.
   void explain(c10::Error& error) const;
 
@@ -100,8 +102,11 @@ auto run_forward(const Runtime& runtime, const Method& method, Args&&... args) {
   try {
     if constexpr (std::is_void_v<Result>) {
       run(Indices());
+      scope.finish();
     } else {
-      return map_tensors(run(Indices()), [&](const at::Tensor& output) { return scope.cast_output(output); });
+      auto outputs = map_tensors(run(Indices()), [&](const at::Tensor& output) { return scope.cast_output(output); });
+      scope.finish();
+      return outputs;
     }
   } catch (c10::Error& error) {
     scope.explain(error);

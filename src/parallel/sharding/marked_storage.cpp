@@ -2,6 +2,7 @@
 
 #include <c10/util/ScopeExit.h>
 #include <c10/util/flat_hash_map.h>
+#include <heddle/keep_gathered.h>
 #include <torch/autograd.h>
 
 #include <mutex>
@@ -25,12 +26,17 @@ Registry& registry() {
   return *kRegistry;
 }
 
-MarkedStorage* find_marked(const at::Tensor& tensor) {
-  if (!is_marked(tensor)) return nullptr;
+MarkedStorage* find_marked(const c10::StorageImpl* storage) {
   const std::scoped_lock lock(registry().mutex);
-  const auto entry = registry().storages.find(storage_of(tensor));
+  const auto entry = registry().storages.find(storage);
   return entry == registry().storages.end() ? nullptr : entry->second;
 }
+
+MarkedStorage* find_marked(const at::Tensor& tensor) {
+  return is_marked(tensor) ? find_marked(storage_of(tensor)) : nullptr;
+}
+
+void report_address_taken(c10::StorageImpl* storage) { find_marked(storage)->on_address_taken(); }
 
 /// Autocast's cast of a weight, as a tensor on the storage that gathers it in that dtype.
 struct CastWithoutCopy : torch::autograd::Function<CastWithoutCopy> {
@@ -116,5 +122,15 @@ bool MarkedStorage::holds(const at::Tensor& tensor) const { return storage_of(te
 void MarkedStorage::fill(const at::Tensor& donor) const { refill_storage(*storage_of(storage_), donor); }
 
 void MarkedStorage::release() const { release_storage(*storage_of(storage_), released_message_); }
+
+void MarkedStorage::point_at(void* decoy) const { point_storage_at(*storage_of(storage_), decoy); }
+
+void MarkedStorage::set_watched(bool watched) const {
+  watch_address(*storage_of(storage_), watched ? &report_address_taken : nullptr);
+}
+
+void keep_gathered(const at::Tensor& weight) {
+  if (MarkedStorage* storage = find_marked(weight)) storage->keep(weight);
+}
 
 }  // namespace heddle

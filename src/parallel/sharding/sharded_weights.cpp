@@ -4,6 +4,7 @@
 #include <heddle/error.h>
 
 #include "base/text.h"
+#include "compat/operator_watch.h"
 #include "parallel/sharding/marked_storage.h"
 
 namespace heddle {
@@ -41,7 +42,7 @@ class ShardedWeights final : public WeightStore {
   void begin_step() override {
     if (open_scopes_ > 0) throw UsageError("[step] A step cannot be taken inside with_full_parameters.");
     for (const Parameter& parameter : bucket_.parameters()) {
-      if (!wide_.holds(parameter.tensor)) {
+      if (!is_attached(parameter)) {
         throw UsageError(concat("[step] Parameter \"", parameter.name, "\" was given new data, which its shards know ",
                                 "nothing of. Change parameters ", kUseTheScope));
       }
@@ -60,6 +61,17 @@ class ShardedWeights final : public WeightStore {
     return shard_;
   }
 
+  [[nodiscard]] bool has_new_data(const Parameter& parameter) const override {
+    if (open_scopes_ > 0 || is_attached(parameter)) return false;
+    if (!is_marked(parameter.tensor)) return true;
+    throw UsageError(concat("[fsdp] Parameter \"", parameter.name, "\" was given a view of a sharded weight as its ",
+                            "data, so its values cannot be read. Give it a clone() of that view."));
+  }
+
+  void keep_own_part(const Parameter& parameter) override {
+    bucket_.piece(shard_, parameter).copy_(bucket_.own_part(parameter.tensor, parameter));
+  }
+
   void open() override {
     residency_->pin(wide_.id, /*ahead=*/false);
     ++open_scopes_;
@@ -68,8 +80,10 @@ class ShardedWeights final : public WeightStore {
   void close(bool keep_changes) override {
     for (const Parameter& parameter : bucket_.parameters()) {
       if (keep_changes) keep_own_part(parameter);
+    }
+    for (const Parameter& parameter : bucket_.parameters()) {
       // torch::load gives a parameter other memory.
-      if (!wide_.holds(parameter.tensor)) {
+      if (!is_attached(parameter)) {
         const at::Tensor window = wide_.tensor(parameter);
         if (keep_changes) window.copy_(parameter.tensor.variable_data());  // for an enclosing scope
         parameter.tensor.set_data(window);
@@ -104,6 +118,13 @@ class ShardedWeights final : public WeightStore {
     }
     void end_use() override { unit_.residency_->unpin(id); }
 
+    void keep(const at::Tensor& /*tensor*/) override {
+      if (unit_.open_scopes_ > 0) return;
+      if (!unit_.residency_->in_pass()) throw UsageError(released_message_);
+      unit_.residency_->keep(id, /*asked=*/true);
+    }
+    void on_address_taken() override { unit_.residency_->keep(id, /*asked=*/false); }
+
     MarkedStorage* cast_to(c10::ScalarType dtype) override {
       // In an open scope the shards may be out of date, and the other ranks need not be there to help.
       const bool usable = unit_.narrow_ && unit_.open_scopes_ == 0 && unit_.narrow_->options_.dtype() == dtype;
@@ -114,7 +135,12 @@ class ShardedWeights final : public WeightStore {
 
    private:
     void install(const at::Tensor& full) override { fill(full); }
-    void evict() override { release(); }
+    void evict(void* decoy) override {
+      if (decoy == nullptr) return release();
+      point_at(decoy);
+      set_watched(true);
+    }
+    void watch(bool on) override { set_watched(on); }
 
     ShardedWeights& unit_;
   };
@@ -124,8 +150,11 @@ class ShardedWeights final : public WeightStore {
     if (narrow_) residency_->invalidate(narrow_->id);
   }
 
-  void keep_own_part(const Parameter& parameter) {
-    bucket_.piece(shard_, parameter).copy_(bucket_.own_part(parameter.tensor, parameter));
+  [[nodiscard]] bool is_attached(const Parameter& parameter) const {
+    const at::Tensor& tensor = parameter.tensor;
+    return wide_.holds(tensor) && tensor.storage_offset() == parameter.offset &&
+           tensor.sizes() == c10::IntArrayRef(parameter.sizes) &&
+           (tensor.strides() == c10::IntArrayRef(parameter.strides) || tensor.numel() <= 1);
   }
 
   Bucket& bucket_;
