@@ -15,6 +15,8 @@ struct OptimizerOptions {
   /// Declares that a user-written optimizer updates each element from that element's gradient and state alone,
   /// so that it can be sharded. Its `step` is then given flat pieces of the parameters.
   bool elementwise = false;
+  /// Declares that a user-written optimizer takes sparse gradients. Otherwise it gets dense ones on several ranks.
+  bool sparse = false;
 };
 
 /// Set exactly one of `max_norm` and `max_value`.

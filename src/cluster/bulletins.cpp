@@ -38,6 +38,8 @@ void Bulletins::post(std::string_view key, std::string_view value, Reach reach) 
   record->complete = true;
 }
 
+bool Bulletins::has_room_to_spare() const { return *reinterpret_cast<Length*>(memory_.data()) < memory_.size() / 2; }
+
 std::optional<Bulletins::Bulletin> Bulletins::next(std::size_t& cursor) const {
   const auto* record = reinterpret_cast<const Record*>(&memory_[sizeof(Length) + cursor]);
   if (!record->complete) return std::nullopt;

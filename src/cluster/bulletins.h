@@ -26,6 +26,8 @@ class Bulletins {
   explicit Bulletins(std::span<std::byte> memory) : memory_(memory) {}
 
   void post(std::string_view key, std::string_view value, Reach reach);
+  /// Whether half of the log is still free. Bulletins that the job can do without should leave that to connections.
+  [[nodiscard]] bool has_room_to_spare() const;
   [[nodiscard]] std::optional<std::string> find(std::string_view key);
   /// The bulletin at `cursor`, which starts at 0 and is moved past it.
   [[nodiscard]] std::optional<Bulletin> next(std::size_t& cursor) const;

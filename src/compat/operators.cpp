@@ -5,13 +5,17 @@
 #include <ATen/ops/_fused_adamw_ops.h>
 #include <ATen/ops/_fused_sgd_ops.h>
 #include <ATen/ops/_has_compatible_shallow_copy_type_ops.h>
+#include <ATen/ops/_indices_ops.h>
 #include <ATen/ops/_to_copy_ops.h>
+#include <ATen/ops/_values_ops.h>
 #include <ATen/ops/arange_ops.h>
 #include <ATen/ops/batch_norm_ops.h>
+#include <ATen/ops/coalesce_ops.h>
 #include <ATen/ops/detach_ops.h>
 #include <ATen/ops/empty_ops.h>
 #include <ATen/ops/eye_ops.h>
 #include <ATen/ops/full_ops.h>
+#include <ATen/ops/indices_ops.h>
 #include <ATen/ops/instance_norm_ops.h>
 #include <ATen/ops/is_same_size_ops.h>
 #include <ATen/ops/linspace_ops.h>
@@ -21,6 +25,7 @@
 #include <ATen/ops/rand_ops.h>
 #include <ATen/ops/randn_ops.h>
 #include <ATen/ops/requires_grad_ops.h>
+#include <ATen/ops/values_ops.h>
 #include <ATen/ops/zero_ops.h>
 #include <ATen/ops/zeros_ops.h>
 
@@ -57,6 +62,8 @@ bool is_to_copy(const c10::FunctionSchema& schema) { return is_one_of<ops::_to_c
 bool is_zero_in_place(const c10::FunctionSchema& schema) { return is_one_of<ops::zero_>(schema); }
 
 bool needs_no_values(const c10::FunctionSchema& schema) {
+  // These are views of a sparse tensor's contents, and would only complain of the layout.
+  if (is_one_of<ops::coalesce, ops::indices, ops::values, ops::_indices, ops::_values>(schema)) return false;
   for (const c10::Argument& result : schema.returns()) {
     if (result.alias_info() != nullptr && !is_written(result)) return true;
   }

@@ -3,12 +3,14 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
+#include <unordered_set>
 
 /// A tensor's identity, its version counter, and ways to make one that skip the dispatcher.
 namespace heddle {
 
 /// The same for all handles to one tensor, and different for its views. Optimizers key their state by it.
 using TensorId = c10::TensorImpl*;
+using TensorSet = std::unordered_set<TensorId>;
 inline TensorId identity_of(const at::Tensor& tensor) { return tensor.unsafeGetTensorImpl(); }
 
 /// The number of in-place changes, by which autograd notices that a tensor it saved is stale. Inference tensors have 0.
@@ -34,6 +36,17 @@ class VersionWatch {
  private:
   c10::VariableVersion counter_;
   std::uint32_t seen_;
+};
+
+/// Refers to a tensor without keeping it alive.
+class WeakTensor {
+ public:
+  explicit WeakTensor(const at::Tensor& tensor) : pointer_(tensor.getIntrusivePtr()) {}
+  /// Undefined once the tensor is gone.
+  [[nodiscard]] at::Tensor lock() const { return at::Tensor(pointer_.lock()); }
+
+ private:
+  c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> pointer_;
 };
 
 /// `at::empty` on the CPU without a dispatch, which would be a large part of a small kernel's time.

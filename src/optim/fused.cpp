@@ -37,7 +37,8 @@ at::Tensor laid_out_like(const at::Tensor& parameter, const at::Tensor& tensor, 
               " has a gradient or optimizer state of shape ", tensor.sizes(), ".");
   const bool same_order =
       tensor.strides() == parameter.strides() || (tensor.is_contiguous() && parameter.is_contiguous());
-  if (same_order && tensor.scalar_type() == dtype && tensor.device() == parameter.device()) return tensor;
+  if (same_order && !tensor.is_neg() && tensor.scalar_type() == dtype && tensor.device() == parameter.device())
+    return tensor;
   return at::empty_like(parameter, dtype).copy_(tensor);
 }
 

@@ -36,6 +36,7 @@ constexpr StockOptimizer::Classes kClasses = {&typeid(Stock), &typeid(Optimizer<
 constexpr auto kStockOptimizers = std::to_array<StockOptimizer>({
     {.name = "SGD",
      .classes = kClasses<optim::SGD, optim::SGDOptions, optim::SGDParamState>,
+     .takes_sparse = true,
      .has_fused_kernel = has_fused_sgd,
      .fused_step = fused_sgd_step},
     {.name = "Adam",
@@ -50,7 +51,8 @@ constexpr auto kStockOptimizers = std::to_array<StockOptimizer>({
      .fused_step = fused_adamw_step},
     {.name = "Adagrad",
      .classes = kClasses<optim::Adagrad, optim::AdagradOptions, optim::AdagradParamState>,
-     .needs_state = true},
+     .needs_state = true,
+     .takes_sparse = true},
     {.name = "RMSprop", .classes = kClasses<optim::RMSprop, optim::RMSpropOptions, optim::RMSpropParamState>},
     {.name = "LBFGS",
      .classes = kClasses<optim::LBFGS, optim::LBFGSOptions, optim::LBFGSParamState>,
@@ -112,6 +114,11 @@ FusedStep fused_step_for(const std::type_info& type, c10::Device device) {
   const StockOptimizer* stock = find_stock_optimizer(type);
   const bool can_fuse = stock != nullptr && stock->fused_step != nullptr && stock->has_fused_kernel(device);
   return can_fuse ? stock->fused_step : nullptr;
+}
+
+bool takes_sparse_gradients(const StockOptimizer& stock, const optim::OptimizerOptions& options) {
+  std::map<std::string, double> numbers = numbers_in(options);
+  return stock.takes_sparse && numbers["weight_decay"] == 0 && numbers["momentum"] == 0;
 }
 
 bool is_lbfgs(const optim::Optimizer& optimizer) { return dynamic_cast<const optim::LBFGS*>(&optimizer) != nullptr; }

@@ -35,6 +35,8 @@ struct StockOptimizer {
   bool needs_state = false;
   /// Its state is fp32 for an fp16 parameter, because the second moment would underflow.
   bool widens_fp16 = false;
+  /// It steps on a sparse gradient, as long as it has neither weight decay nor momentum.
+  bool takes_sparse = false;
   bool (*has_fused_kernel)(c10::Device) = nullptr;
   FusedStep fused_step = nullptr;
 };
@@ -52,6 +54,9 @@ std::map<std::string, double> numbers_in(const torch::optim::OptimizerOptions& o
 double* momentum_in(torch::optim::OptimizerOptions& options);
 
 bool is_stock_elementwise(const std::type_info& type);
+
+/// Whether a group with these options can step on a sparse gradient, and keep its state dense.
+bool takes_sparse_gradients(const StockOptimizer& stock, const torch::optim::OptimizerOptions& options);
 
 /// True for a class derived from LBFGS too.
 bool is_lbfgs(const torch::optim::Optimizer& optimizer);

@@ -85,9 +85,13 @@ void Bucket::require_like(const Parameter& parameter, const at::Tensor& tensor) 
                           ". Change a model before setup, not after."));
 }
 
+bool Bucket::has_sparse_gradient(const Parameter& parameter) const {
+  return parameter.tensor.grad().is_sparse() && gradients->leaves_sparse_gradients();
+}
+
 void Bucket::take_gradient(Parameter& parameter) const {
   at::Tensor& gradient = parameter.tensor.mutable_grad();
-  if (!gradient.defined()) return;
+  if (!gradient.defined() || has_sparse_gradient(parameter)) return;
   require_like(parameter, gradient);
   const at::NoGradGuard no_grad;
   gradients->take(parameter, gradient);

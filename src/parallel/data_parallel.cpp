@@ -11,6 +11,7 @@
 #include "base/hash.h"
 #include "base/text.h"
 #include "comm/value_collectives.h"
+#include "parallel/buffers.h"
 #include "parallel/sharding/sharded_gradients.h"
 #include "parallel/sharding/sharded_weights.h"
 #include "parallel/sharding/whole_weights.h"
@@ -40,6 +41,7 @@ bool DataParallel::contains(const torch::nn::Module& model) {
 
 std::shared_ptr<Bucket> DataParallel::make_bucket(std::vector<Parameter> parameters, const Addition& addition) {
   const Bucket::Shards shards{mesh_.shard->rank(), mesh_.shard->size()};
+  for (Parameter& parameter : parameters) parameter.number = parameters_added_++;
   auto bucket = std::make_shared<Bucket>(std::move(parameters), device_, shards, static_cast<GradientListener&>(*this));
   bucket->gradients = sharding_.shards_gradients() ? make_sharded_gradients(*bucket, mesh_, optimizer_device())
                                                    : make_whole_gradients(*bucket, mesh_.data);
@@ -57,7 +59,8 @@ void DataParallel::add(Addition addition) {
   made.reserve(addition.buckets.size());
   for (auto& parameters : addition.buckets) made.push_back(make_bucket(std::move(parameters), addition));
   buckets_.insert(buckets_.end(), made.begin(), made.end());
-  models_.push_back({addition.module, addition.bucket_bytes, addition.syncs_buffers, buckets_of(*addition.module)});
+  models_.push_back(
+      {addition.module, models_added_++, addition.bucket_bytes, addition.syncs_buffers, buckets_of(*addition.module)});
 }
 
 std::vector<std::shared_ptr<Bucket>> DataParallel::buckets_of(const torch::nn::Module& model) const {
@@ -96,6 +99,10 @@ void DataParallel::on_gradient(Parameter& parameter) {
                             "so its gradient would be neither averaged nor unscaled. Call fabric.backward(loss)."));
   }
   parameter.unsynced = true;
+  if (parameter.tensor.grad().is_sparse() && std::exchange(announces_dense_gradients_, false)) {
+    notice(concat("The sparse gradient of \"", parameter.name, "\" is made dense, because this strategy shards ",
+                  "gradients. Under \"ddp\" it stays sparse."));
+  }
   if (reduction_ != nullptr) reduction_->on_gradient(parameter);
 }
 
@@ -128,7 +135,7 @@ BackwardFacts DataParallel::backward(const at::Tensor& loss, BackwardFacts own, 
       if (parameter.tensor.requires_grad()) require_listening(parameter);
     }
   }
-  std::vector<at::Tensor> buffers;
+  std::optional<std::vector<at::Tensor>> buffers;
   BackwardFacts all = own;
   if (sharding_.shards_gradients() || syncs_ranks) {
     Reduction reduction(mesh_, buckets, call, pace_for(buckets));
@@ -136,9 +143,9 @@ BackwardFacts DataParallel::backward(const at::Tensor& loss, BackwardFacts own, 
     try {
       reduction.start(loss);
       if (own.has_graph) run_autograd();
+      if (residency_) residency_->require_no_stray_reads();
       if (syncs_ranks) buffers = synced_buffers();
-      if (!buffers.empty())
-        own.next_transfers = mix(own.next_transfers.value_or(0), fingerprint(total_size_of(buffers)));
+      if (buffers) own.next_transfers = mix(own.next_transfers.value_or(0), fingerprint_of_forms(*buffers));
       all = reduction.finish(own);
     } catch (...) {
       reduction.abandon(text_of(std::current_exception()));
@@ -152,14 +159,27 @@ BackwardFacts DataParallel::backward(const at::Tensor& loss, BackwardFacts own, 
   for (const auto& bucket : buckets) {
     for (Parameter& parameter : bucket->parameters()) parameter.unsynced = false;
   }
-  if (!buffers.empty()) {
-    if (!all.next_transfers) mesh_.data->agree({"backward with buffers: " + total_size_of(buffers), call.site});
-    copy_from_rank_zero(*mesh_.data, buffers);
-  }
+  if (buffers) copy_from_rank_zero(*mesh_.data, all.next_transfers ? *buffers : buffers_alike_on_all_ranks(call.site));
   return all;
 }
 
-std::vector<at::Tensor> DataParallel::synced_buffers() const {
+std::vector<at::Tensor> DataParallel::buffers_alike_on_all_ranks(CallSite site) {
+  mesh_.data->agree({"backward, comparing buffers", site});
+  std::map<std::int64_t, const torch::nn::Module*> modules;
+  for (const Model& model : models_) {
+    if (model.syncs_buffers && !model.module.expired()) modules[model.number] = model.module.lock().get();
+  }
+  BufferMatch match = match_buffers(*mesh_.data, modules);
+  if (!match.difference.empty() && std::exchange(announces_local_buffers_, false)) {
+    notice(match.difference +
+           ", so each rank keeps its own. Backward copies rank 0's whenever the shapes are the same. If the buffer "
+           "belongs to each rank, write setup(model, {.sync_buffers = false}).");
+  }
+  return std::move(match.alike);
+}
+
+std::optional<std::vector<at::Tensor>> DataParallel::synced_buffers() const {
+  if (std::ranges::none_of(models_, &Model::syncs_buffers)) return std::nullopt;
   std::vector<at::Tensor> buffers;
   for (const Model& model : models_) {
     const auto module = model.module.lock();

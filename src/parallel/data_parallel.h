@@ -47,6 +47,7 @@ class DataParallel final : GradientListener {
   /// Null unless `tensor` is a parameter of one of the models. Keeps the parameter in the job.
   [[nodiscard]] std::shared_ptr<Parameter> find(const at::Tensor& tensor) const;
   [[nodiscard]] std::vector<at::Tensor> parameters();
+  std::vector<std::shared_ptr<Bucket>> live_buckets();
   /// The distinct buckets of a model's parameters.
   [[nodiscard]] std::vector<std::shared_ptr<Bucket>> buckets_of(const torch::nn::Module& model) const;
 
@@ -58,6 +59,7 @@ class DataParallel final : GradientListener {
  private:
   struct Model {
     std::weak_ptr<torch::nn::Module> module;
+    std::int64_t number;
     std::size_t bucket_bytes;
     bool syncs_buffers;
     std::vector<std::shared_ptr<Bucket>> buckets;
@@ -65,8 +67,10 @@ class DataParallel final : GradientListener {
 
   void on_gradient(Parameter& parameter) override;
   std::shared_ptr<Bucket> make_bucket(std::vector<Parameter> parameters, const Addition& addition);
-  std::vector<std::shared_ptr<Bucket>> live_buckets();
-  [[nodiscard]] std::vector<at::Tensor> synced_buffers() const;
+  /// Empty if no model's buffers are synced.
+  [[nodiscard]] std::optional<std::vector<at::Tensor>> synced_buffers() const;
+  /// For when the ranks' buffers may differ in form. Collective.
+  std::vector<at::Tensor> buffers_alike_on_all_ranks(CallSite site);
   [[nodiscard]] Reduction::Pace pace_for(std::span<const std::shared_ptr<Bucket>> buckets) const;
 
   Mesh mesh_;
@@ -76,6 +80,11 @@ class DataParallel final : GradientListener {
   std::shared_ptr<Residency> residency_;
   std::vector<Model> models_;
   std::vector<std::weak_ptr<Bucket>> buckets_;
+  std::int64_t models_added_ = 0;
+  std::int64_t parameters_added_ = 0;
+  // Each of these notices is given once, by rank 0.
+  bool announces_local_buffers_ = mesh_.world->rank() == 0;
+  bool announces_dense_gradients_ = mesh_.world->rank() == 0 && sharding_.shards_gradients();
   std::atomic<bool> in_backward_ = false;
   Reduction* reduction_ = nullptr;
 };

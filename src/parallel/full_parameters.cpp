@@ -11,6 +11,7 @@
 #include "base/text.h"
 #include "comm/shared_outcome.h"
 #include "comm/value_collectives.h"
+#include "parallel/buffers.h"
 #include "parallel/tensor/divide.h"
 
 namespace heddle {
@@ -57,8 +58,8 @@ void with_full_parameters(DataParallel& models, const torch::nn::Module& model, 
   if (failure && models.sharding().shards_parameters()) std::rethrow_exception(failure);  // the shards are untouched
 
   // Also after an exception, which may have left some ranks' values changed.
-  std::ranges::copy(model.buffers(), std::back_inserter(tensors));
   mesh.world->agree({"with_full_parameters, sharing " + total_size_of(tensors), site});
+  std::ranges::copy(match_buffers(*mesh.world, {{0, &model}}).alike, std::back_inserter(tensors));
   copy_from_rank_zero(*mesh.world, tensors);
   joined.keep_changes();
   ranks_agree = true;

@@ -17,7 +17,7 @@ namespace heddle {
 namespace {
 
 /// One line per tensor.
-std::string outline(const torch::nn::Module& model) {
+std::string outline(const torch::nn::Module& model, bool with_buffers) {
   std::string text;
   std::unordered_map<TensorId, std::string> first_name;
   for (const auto& item : model.named_parameters()) {
@@ -26,6 +26,7 @@ std::string outline(const torch::nn::Module& model) {
     if (!item->is_contiguous()) text += concat(" with strides ", item->strides());
     text += is_new ? "\n" : concat(" tied to \"", first->second, "\"\n");
   }
+  if (!with_buffers) return text;
   for (const auto& item : model.named_buffers()) text += concat("buffer \"", item.key(), "\" ", describe(*item), "\n");
   return text;
 }
@@ -61,10 +62,10 @@ void require_new_model(DataParallel& models, const torch::nn::Module& model) {
   }
 }
 
-void require_same_model(Group& group, const torch::nn::Module& model, const Call& call) {
+void require_same_model(Group& group, const torch::nn::Module& model, bool with_buffers, const Call& call) {
   if (group.size() == 1) return;
   group.agree(call);
-  const std::string own = outline(model);
+  const std::string own = outline(model, with_buffers);
   const auto prints = group.all_gather(std::to_string(fingerprint(own)));
   const auto other = std::ranges::find_if(prints, [&](const std::string& print) { return print != prints[0]; });
   if (other == prints.end()) return;
@@ -79,8 +80,10 @@ void require_same_model(Group& group, const torch::nn::Module& model, const Call
     expected = next_line(first);
     found = next_line(second);
   }
+  const bool in_buffers = expected.starts_with("buffer") || found.starts_with("buffer");
   throw UsageError(concat("[setup] The ranks built different models: rank 0 has ", expected, " where rank ", odd_rank,
-                          " has ", found, ". Build the same model on every rank."));
+                          " has ", found, ". Build the same model on every rank",
+                          in_buffers ? ", or let buffers differ with setup(model, {.sync_buffers = false})." : "."));
 }
 
 }  // namespace heddle

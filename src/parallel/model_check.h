@@ -11,7 +11,7 @@ namespace heddle {
 void require_new_model(DataParallel& models, const torch::nn::Module& model);
 
 /// Throws a `UsageError` on every rank, naming the first difference, unless all have the same names, shapes, dtypes,
-/// frozen parameters and ties.
-void require_same_model(Group& group, const torch::nn::Module& model, const Call& call);
+/// frozen parameters and ties. Buffers count only `with_buffers`.
+void require_same_model(Group& group, const torch::nn::Module& model, bool with_buffers, const Call& call);
 
 }  // namespace heddle

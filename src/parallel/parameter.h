@@ -23,6 +23,8 @@ struct Division {
 struct Parameter {
   at::Tensor tensor;
   std::string name;
+  /// Counts the job's parameters, and so is the same on every rank.
+  std::int64_t number = 0;
   Bucket* bucket = nullptr;
   /// In elements, from the start of the bucket.
   std::int64_t offset = 0;
@@ -34,6 +36,8 @@ struct Parameter {
   at::Tensor piece = {};
   /// Its gradient has grown on this rank since the last synced backward pass.
   bool unsynced = false;
+  /// Its gradient will probably be sparse, so its bucket should not wait for it.
+  bool expects_sparse_gradient = false;
   /// Set between `start_listening` and `stop_listening`.
   mutable std::shared_ptr<GradientHook> hook = {};
 

@@ -8,13 +8,16 @@
 
 #include "base/hash.h"
 #include "compat/autograd_graph.h"
+#include "parallel/sparse_gradients.h"
 
 namespace heddle {
 namespace {
 
 constexpr std::int64_t kNobody = std::numeric_limits<std::int64_t>::max();
 
-enum Fact : std::uint8_t { kFlags, kHasGraph, kNonFiniteOn, kNextTransfers };
+enum Fact : std::uint8_t { kFlags, kHasGraph, kNonFiniteOn, kNextTransfers, kReplicaCheck };
+/// A gradient is old if the ranks have already averaged it.
+enum SparseFlag : std::uint8_t { kNotSparse, kOldSparse, kNewSparse };
 
 std::uint64_t fingerprint_of(std::span<const std::int32_t> numbers) {
   return fingerprint({reinterpret_cast<const char*>(numbers.data()), numbers.size_bytes()});
@@ -22,6 +25,11 @@ std::uint64_t fingerprint_of(std::span<const std::int32_t> numbers) {
 
 std::span<std::int32_t> elements_of(const at::Tensor& numbers) {
   return {numbers.data_ptr<std::int32_t>(), static_cast<std::size_t>(numbers.numel())};
+}
+
+/// Whether its bucket leaves without waiting for it.
+bool skips(const Parameter& parameter) {
+  return parameter.expects_sparse_gradient && parameter.bucket->gradients->leaves_sparse_gradients();
 }
 
 }  // namespace
@@ -51,7 +59,7 @@ void Reduction::start(const at::Tensor& loss) {
   std::int32_t turn = 0;
   for (const GraphLeaf& leaf : leaves) {
     const Parameter* parameter = Parameter::of(leaf.tensor);
-    if (parameter == nullptr) continue;
+    if (parameter == nullptr || skips(*parameter)) continue;
     const std::size_t slot = parameter->bucket->slot;
     if (slot >= slots_.size() || slots_[slot].bucket.get() != parameter->bucket) continue;  // another job's
     ++slots_[slot].awaited;
@@ -85,11 +93,11 @@ void Reduction::agree_on_order(const at::Tensor& turns) {
 void Reduction::on_gradient(Parameter& parameter) {
   Slot& slot = slots_[parameter.bucket->slot];
   if (slot.sealed) {  // a nested backward pass, which the graph did not show: it stays in .grad() until the end
-    slot.grew_after_sealing = true;
+    slot.grew_after_sealing = slot.grew_after_sealing || !slot.bucket->has_sparse_gradient(parameter);
     return;
   }
   slot.bucket->take_gradient(parameter);
-  if (pace_ != Pace::kAtTheEnd && --slot.awaited == 0) seal(slot);
+  if (pace_ != Pace::kAtTheEnd && !skips(parameter) && --slot.awaited == 0) seal(slot);
 }
 
 void Reduction::seal(Slot& slot) {
@@ -117,6 +125,10 @@ std::vector<std::int32_t> Reduction::own_flags() const {
     flags.push_back(slot.grew_after_sealing ? 1 : 0);
     for (const Parameter& parameter : slot.bucket->parameters())
       flags.push_back(slot.bucket->gradients->has_gradient(parameter) ? 1 : 0);
+    for (const Parameter& parameter : slot.bucket->parameters()) {
+      const SparseFlag age = parameter.unsynced ? kNewSparse : kOldSparse;
+      flags.push_back(slot.bucket->has_sparse_gradient(parameter) ? age : kNotSparse);
+    }
   }
   return flags;
 }
@@ -135,6 +147,7 @@ BackwardFacts Reduction::finish(const BackwardFacts& own) {
   facts[kHasGraph] = own.has_graph ? 1 : 0;
   facts[kNonFiniteOn] = own.non_finite_on ? *own.non_finite_on : kNobody;
   facts[kNextTransfers] = static_cast<std::int64_t>(own.next_transfers.value_or(0));
+  facts[kReplicaCheck] = own.replica_check;
   BackwardFacts all = own;
   bool same_flags = true;
   for (const Facts& theirs : scheduler_.end_backward(end_call(), facts, facts[kFlags])) {
@@ -143,18 +156,37 @@ BackwardFacts Reduction::finish(const BackwardFacts& own) {
     if (theirs[kNonFiniteOn] < (all.non_finite_on ? *all.non_finite_on : kNobody))
       all.non_finite_on = static_cast<int>(theirs[kNonFiniteOn]);
     if (theirs[kNextTransfers] != facts[kNextTransfers]) all.next_transfers.reset();
+    all.replica_check = std::max(all.replica_check, theirs[kReplicaCheck]);
   }
   if (!same_flags) data_.all_reduce(at::from_blob(flags.data(), {std::ssize(flags)}, at::kInt), Reduce::kMax);
 
-  auto flag = flags.cbegin();
+  std::span<const std::int32_t> rest = flags;
   for (const Slot& slot : slots_) {
-    const bool grew = *flag++ != 0;
-    const std::span<const std::int32_t> used(flag, slot.bucket->parameters().size());
-    flag += std::ssize(used);
-    if ((grew || !slot.sent) && std::ranges::max(used) != 0) slot.bucket->gradients->reduce();
-    slot.bucket->gradients->finish(used);
+    const std::size_t count = slot.bucket->parameters().size();
+    finish_bucket(slot, rest[0] != 0, rest.subspan(1, count), rest.subspan(1 + count, count));
+    rest = rest.subspan(1 + (2 * count));
   }
   return all;
+}
+
+void Reduction::finish_bucket(const Slot& slot, bool grew, std::span<const std::int32_t> dense,
+                              std::span<const std::int32_t> sparse) {
+  Bucket& bucket = *slot.bucket;
+  if ((grew || !slot.sent) && std::ranges::max(dense) != 0) bucket.gradients->reduce();
+  std::vector<std::pair<Parameter*, at::Tensor>> averages;
+  for (Parameter& parameter : bucket.parameters()) {
+    const std::size_t index = bucket.index_of(parameter);
+    if (dense[index] != 0 || sparse[index] == kNewSparse) parameter.expects_sparse_gradient = dense[index] == 0;
+    // An old one counts if another rank's copy of it has become part of a dense gradient.
+    if (sparse[index] < (dense[index] != 0 ? kOldSparse : kNewSparse)) continue;
+    const at::Tensor own = std::exchange(parameter.tensor.mutable_grad(), {});
+    averages.emplace_back(&parameter, average_sparse_gradient(data_, parameter, own));
+  }
+  bucket.gradients->finish(dense);
+  for (const auto& [parameter, average] : averages) {
+    at::Tensor& gradient = parameter->tensor.mutable_grad();
+    gradient = gradient.defined() ? gradient.add_(average) : average;
+  }
 }
 
 void Reduction::abandon(const std::string& cause) {

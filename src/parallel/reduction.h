@@ -20,13 +20,16 @@ struct BackwardFacts {
   /// A fingerprint of the transfers that this rank will make next. In the result it is empty unless all ranks gave the
   /// same, in which case those transfers need no round of their own.
   std::optional<std::uint64_t> next_transfers = {};
+  /// Which comparison of the replicas is due, or 0. The result has the highest of all ranks.
+  std::int64_t replica_check = 0;
 };
 
 /// One backward pass whose gradients are averaged across ranks.
 ///
 /// Each rank reads from its graph which buckets it will fill, and in what order. The ranks merge these into one order,
 /// and the scheduler's thread sends each bucket as soon as it and those before it are full. When autograd has finished,
-/// they compare which parameters really got a gradient, and send whatever that leaves.
+/// they compare which parameters really got a gradient, and send whatever that leaves. Sparse gradients go last, each
+/// on its own.
 class Reduction {
  public:
   enum class Pace : std::uint8_t {
@@ -61,8 +64,11 @@ class Reduction {
   void agree_on_order(const at::Tensor& turns);
   void seal(Slot& slot);
   void send_in_order();
-  /// One flag for each bucket that grew after sealing, followed by one for each of its parameters that has a gradient.
+  /// For each bucket: whether it grew after sealing, which of its parameters have a dense gradient, and which a sparse.
   [[nodiscard]] std::vector<std::int32_t> own_flags() const;
+  /// Takes the maxima of all ranks' flags.
+  void finish_bucket(const Slot& slot, bool grew, std::span<const std::int32_t> dense,
+                     std::span<const std::int32_t> sparse);
   [[nodiscard]] Call end_call() const { return {"the end of " + call_.what, call_.site}; }
 
   Group& data_;

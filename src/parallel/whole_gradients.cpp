@@ -23,13 +23,13 @@ class WholeGradients final : public GradientStore {
     }
   }
 
+  [[nodiscard]] bool leaves_sparse_gradients() const override { return true; }
+
   void take(Parameter& parameter, const at::Tensor& gradient) override {
     const std::size_t index = bucket_.index_of(parameter);
     const at::Tensor& window = window_at(index);
     if (held_[index] || reduced_) {
       window.add_(gradient);  // to an average, perhaps: averaging that again changes nothing
-    } else if (gradient.is_sparse()) {
-      window.zero_().add_(gradient);
     } else if (!gradient.is_same(window)) {
       window.copy_(gradient);
     }

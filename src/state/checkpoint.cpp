@@ -53,6 +53,7 @@ void save_checkpoint(detail::Runtime& job, const std::filesystem::path& path, co
   checkpoint::finish_background_saves();
 
   job.verdict.settle();
+  job.replicas.before_save(site);
 
   const Call call{"save", site};
   std::filesystem::path target;

@@ -11,7 +11,7 @@
 #include "checkpoint/verify.h"
 #include "checkpoint/weights_reader.h"
 #include "checkpoint/weights_writer.h"
-#include "compat/tensor.h"
+#include "state/parameter_shard.h"
 #include "state/restore.h"
 #include "state/snapshot.h"
 
@@ -64,6 +64,7 @@ void save_model_weights(detail::Runtime& job, const std::filesystem::path& path,
   const auto shards = shards_of(model);
   mesh.world->agree({concat("save_weights of ", shards.size(), " tensors to ", path), site});
   job.verdict.settle();
+  job.replicas.before_save(site);
   std::vector<checkpoint::TensorHeading> headings;
   headings.reserve(shards.size());
   for (const auto& [name, shard] : shards) headings.push_back({name, checkpoint::dtype_of(shard.dtype), shard.shape});
@@ -145,9 +146,7 @@ void copy_model_weights(const Mesh& mesh, const torch::nn::Module* from, const t
       part.values.copy_(checkpoint::box_in(whole, part));
     }
   }
-  for (const at::Tensor& parameter : to->parameters()) {
-    if (!parameter.is_inference()) bump_version(parameter);
-  }
+  std::ranges::for_each(to->parameters(), note_assigned);
 }
 
 }  // namespace heddle

@@ -15,7 +15,8 @@ void run_backward(detail::Runtime& job, const at::Tensor& loss, BackwardOptions 
   std::optional<TimedPhase> timed(std::in_place, job.timeline(), Phase::kBackward);
   const NoAutocastGuard no_autocast;
   const Call call{"backward in its loader's epoch " + std::to_string(job.data_order.epoch), site};
-  const BackwardFacts own = job.verdict.before_backward(loss, options.sync);
+  BackwardFacts own = job.verdict.before_backward(loss, options.sync);
+  own.replica_check = job.replicas.before_backward(loss, options.sync, site);
   const BackwardFacts all = job.models.backward(loss, own, options.sync, call, [&] {
     // On the CPU backward runs on this thread, so any other thread in autograd is not part of it.
     const ThreadGate::AutogradAccess access(job.device.is_cpu() ? nullptr : job.mesh.world->gate());
@@ -26,6 +27,7 @@ void run_backward(detail::Runtime& job, const at::Tensor& loss, BackwardOptions 
     }
   });
   ++job.backward_passes;
+  job.replicas.after_backward(all.replica_check);
   job.verdict.after_backward(all, options.sync, site);
   if (!options.sync) return;
   ++job.steps;

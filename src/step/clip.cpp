@@ -6,6 +6,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "compat/operator_watch.h"
+
 namespace heddle {
 namespace {
 
@@ -30,6 +32,11 @@ at::Tensor norm_of(const std::vector<at::Tensor>& values, double order, c10::Dev
     }
   }
   return at::linalg_vector_norm(at::stack(norms), order);
+}
+
+/// A dense tensor that is the gradient's memory, with each element once.
+at::Tensor elements_in(const at::Tensor& gradient) {
+  return gradient.is_sparse() ? gradient.copy_(gradient.coalesce())._values() : gradient;
 }
 
 /// Combines the norms of what each rank holds. Tensor-parallel ranks all hold the undivided parameters.
@@ -63,25 +70,28 @@ at::Tensor clip(const OptimizedSet& parameters, const ClipOptions& options, Call
   const at::NoGradGuard no_grad;
   std::vector<at::Tensor> values;
   std::vector<at::Tensor> divided;
+  std::vector<at::Tensor> clipped;
   for (const auto& parameter : parameters.parameters()) {
     const at::Tensor gradient = parameters.local_gradient(*parameter);
     if (!gradient.defined()) continue;
-    if (gradient.is_sparse()) gradient.copy_(gradient.coalesce());
-    at::Tensor dense = gradient.is_sparse() ? gradient._values() : gradient;
-    if (dense.numel() > 0) (parameter->divided ? divided : values).push_back(std::move(dense));
+    const at::Tensor own = elements_in(gradient);
+    if (own.numel() > 0) (parameter->divided ? divided : values).push_back(own);
+    // A gradient that the program assigned is whole under every strategy, and must stay the same on all ranks.
+    const at::Tensor& assigned = parameter->tensor.grad();
+    const at::Tensor held = is_marked(assigned) || assigned.is_same(gradient) ? own : elements_in(assigned);
+    if (held.numel() > 0) clipped.push_back(held);
   }
   at::Tensor norm = norm_of(values, options.norm_type, parameters.gradient_device());
   if (parameters.models().sharding().shards_gradients() || parameters.models().mesh().tensor->size() > 1) {
     norm = global_norm(parameters, norm, norm_of(divided, options.norm_type, parameters.gradient_device()),
                        options.norm_type, site);
-    values.insert(values.end(), divided.begin(), divided.end());
   }
-  if (values.empty()) return norm;
+  if (clipped.empty()) return norm;
   if (options.max_norm) {
-    at::_foreach_mul_(values, (*options.max_norm / (norm + 1e-6)).clamp_max(1.0).to(values[0].device()));
+    at::_foreach_mul_(clipped, (*options.max_norm / (norm + 1e-6)).clamp_max(1.0).to(parameters.gradient_device()));
   } else if (options.max_value) {
-    at::_foreach_clamp_min_(values, -*options.max_value);
-    at::_foreach_clamp_max_(values, *options.max_value);
+    at::_foreach_clamp_min_(clipped, -*options.max_value);
+    at::_foreach_clamp_max_(clipped, *options.max_value);
   }
   return norm;
 }

@@ -54,7 +54,9 @@ void OptimizedSet::require_synced(const char* caller) const {
 }
 
 at::Tensor OptimizedSet::local_gradient(const Parameter& parameter) const {
-  const at::Tensor& gradient = parameter.tensor.grad();
+  at::Tensor& gradient = parameter.tensor.mutable_grad();
+  // Autograd may leave a lazy conjugate or negation, which the kernels that work on lists cannot write to.
+  if (gradient.is_conj() || gradient.is_neg()) gradient = gradient.resolve_conj().resolve_neg();
   return gradient.defined() && models_.sharding().shards_gradients() ? parameter.bucket->gradients->own_part(parameter)
                                                                      : gradient;
 }

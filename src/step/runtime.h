@@ -16,6 +16,7 @@
 #include "logging/journal.h"
 #include "logging/profile.h"
 #include "parallel/data_parallel.h"
+#include "parallel/drift/replica_check.h"
 #include "step/step_verdict.h"
 
 namespace heddle::detail {
@@ -29,6 +30,7 @@ struct Runtime {
         policy(policy_of(config.precision)),
         mesh(std::move(groups)),
         models(mesh, config.sharding, device, policy.autocast),
+        replicas(models, device),
         verdict(config, models, device) {}
 
   /// For tests, which have only a `Fabric`.
@@ -50,6 +52,7 @@ struct Runtime {
   bool has_warned_of_keep_last = false;
   checkpoint::BackgroundSaver background_saver;
   DataParallel models;
+  ReplicaCheck replicas;
   StepVerdict verdict;
   DataOrder data_order;
   std::int64_t backward_passes = 0;

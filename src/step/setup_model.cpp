@@ -10,9 +10,11 @@
 #include "cpu/allocator.h"
 #include "device/memory.h"
 #include "os/platform.h"
+#include "parallel/buffers.h"
 #include "parallel/grouping.h"
 #include "parallel/model_check.h"
 #include "parallel/sharding/spill.h"
+#include "parallel/sparse_gradients.h"
 #include "parallel/tensor/divide.h"
 #include "precision/convert.h"
 
@@ -100,9 +102,12 @@ void set_up_model(detail::Runtime& job, const std::function<ModelPointer()>& get
   const Call call{concat("setup of a model, with buckets of ", bucket_bytes, " bytes",
                          options.sync_buffers ? "" : " and local buffers"),
                   site};
-  require_same_model(*job.mesh.world, *model, call);
+  require_same_model(*job.mesh.world, *model, options.sync_buffers, call);
   std::vector<Parameter> parameters = new_parameters(*model);
-  share_initial_values(*job.mesh.world, spill, model->buffers(), parameters);
+  expect_sparse_gradients(*model, parameters);
+  share_initial_values(
+      *job.mesh.world, spill,
+      options.sync_buffers ? model->buffers() : match_buffers(*job.mesh.world, {{0, model.get()}}).alike, parameters);
 
   spill.run([&] {
     const Divisions divisions = divide_layers(*model, job.mesh.tensor);

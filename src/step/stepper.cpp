@@ -22,6 +22,10 @@ struct Stepper::State {
   std::shared_ptr<StepVerdict::Entry> verdict;
   FusedStep fused_step;
   bool elementwise;
+  /// Null for a user-written optimizer.
+  const StockOptimizer* stock;
+  bool declared_sparse;
+  bool has_announced_dense_gradients = false;
   std::int64_t steps_attempted = 0;
   int steps_taken = 0;
   std::optional<std::int64_t> passes_at_last_step = {};  // empty once the count has been found wrong
@@ -48,6 +52,23 @@ struct Stepper::State {
     runtime->verdict.reconsider(*verdict);
   }
 
+  /// Makes those sparse gradients dense that the optimizer may not take. A sharded step does so for its pieces.
+  void densify_gradients(torch::optim::Optimizer& optimizer) {
+    if (runtime->config.sharding.shards_optimizer()) return;
+    if (stock == nullptr && (declared_sparse || runtime->mesh.data->size() == 1)) return;
+    for (auto& group : optimizer.param_groups()) {
+      for (const at::Tensor& parameter : group.params()) {
+        at::Tensor& gradient = parameter.mutable_grad();
+        if (!gradient.is_sparse() || (stock != nullptr && takes_sparse_gradients(*stock, group.options()))) continue;
+        gradient = gradient.to_dense();
+        if (stock != nullptr || std::exchange(has_announced_dense_gradients, true) || runtime->placement.rank != 0)
+          continue;
+        notice(concat("The sparse gradient of \"", Parameter::of(parameter)->name, "\" is made dense for a ",
+                      "user-written optimizer. If it takes sparse ones, write setup(optimizer, {.sparse = true})."));
+      }
+    }
+  }
+
   /// Runs the closure and averages its loss, so that every rank's line search takes the same turns.
   at::Tensor evaluate(const Closure& closure) const {
     const at::AutoGradMode with_gradients(true);
@@ -65,6 +86,8 @@ struct Stepper::State {
     const auto turn = take_turn();
     refresh(optimizer);
     verdict->parameters.require_synced("step");
+    runtime->replicas.before_step(verdict->parameters.parameters());
+    densify_gradients(optimizer);
     runtime->verdict.decide(*verdict, must_know);
     if (verdict->last_step_skipped.is_known_to_be_raised()) return false;
     // This check synchronises the device. A wrongly built model fails it at once, so two steps are enough.
@@ -124,6 +147,8 @@ Stepper::Stepper(const std::shared_ptr<Runtime>& runtime, torch::optim::Optimize
                                          .verdict = runtime->verdict.add_optimizer(),
                                          .fused_step = fused_step_for(type, runtime->models.optimizer_device()),
                                          .elementwise = elementwise,
+                                         .stock = find_stock_optimizer(type),
+                                         .declared_sparse = options.sparse,
                                          .passes_at_last_step = runtime->backward_passes});
   for (const std::string& difference : check_against_declared(optimizer, runtime->config)) {
     if (runtime->placement.rank == 0) notice(difference);

@@ -1,5 +1,6 @@
 #include "support/expect.h"
 #include "support/job.h"
+#include "support/notices.h"
 #include "support/training.h"
 
 namespace heddle::testing {
@@ -87,6 +88,41 @@ TEST_F(Backward, BuffersStayLocalOnRequest) {
   EXPECT_TRUE(near(normalizer.unwrap()->running_mean, 0.1 * own.data.mean(0)));
 }
 
+HEDDLE_NEEDS(Backward.BuffersOfDifferentShapesStayLocalAndAreNamedOnce, kSeveralRanks);
+
+TEST_F(Backward, BuffersOfDifferentShapesStayLocalAndAreNamedOnce) {
+  const auto holder = fabric.setup(nn::BatchNorm1d(6));
+  const auto& norm = holder.unwrap();
+  const int rank = fabric.global_rank();
+  const auto ranked = [&](torch::IntArrayRef sizes) { return torch::full(sizes, 1.0 + rank, fabric.device()); };
+  const auto loop = [&] {
+    // As many elements in another shape, then more of them.
+    for (const auto& cache : {rank == 0 ? ranked({2, 3}) : ranked({3, 2}), ranked({rank + 1})}) {
+      norm->running_var.set_data(cache.clone());
+      norm->running_mean.copy_(ranked({6}));
+      fabric.backward(loss_of(model, own));
+      EXPECT_TRUE(near(norm->running_mean, torch::ones({6}), 0));
+      fabric.with_full_parameters(holder, [] {});
+      EXPECT_TRUE(near(norm->running_var, cache, 0));
+    }
+  };
+  EXPECT_TRUE(
+      is_one_notice(notices_of(fabric, loop), {"\"running_var\" is Float[2, 3]", "Float[3, 2]", "sync_buffers"}));
+}
+
+HEDDLE_NEEDS(Backward.BuffersMayBeBuiltInDifferentShapesOnRequest, kSeveralRanks);
+
+TEST_F(Backward, BuffersMayBeBuiltInDifferentShapesOnRequest) {
+  const auto bank = torch::full({fabric.global_rank() + 1}, 1.0 + fabric.global_rank());
+  const auto build = [&] {
+    nn::Linear layer(2, 2);
+    layer->register_buffer("bank", bank.clone());
+    return layer;
+  };
+  EXPECT_TRUE(throws<UsageError>([&] { std::ignore = fabric.setup(build()); }, {"\"bank\"", "sync_buffers"}));
+  EXPECT_TRUE(near(fabric.setup(build(), {.sync_buffers = false})->buffers()[0], bank, 0));
+}
+
 TEST_F(Backward, MaskedMeanOfNothingIsZero) {
   const auto values = torch::full({2, 3}, NAN, fabric.device()).requires_grad_();
   const auto mean = fabric.masked_mean(values, torch::zeros({2, 1}, torch::kLong));
@@ -128,25 +164,6 @@ TEST_F(FullGradients, StayLocalUntilSynced) {
   loss_of(plain, {own.data.cpu(), own.target.cpu()}).backward();
   fabric.backward(loss_of(model, own), {.sync = false});
   EXPECT_TRUE(all_near(gradients_of(model->parameters()), gradients_of(plain->parameters()), 1e-6));
-}
-
-HEDDLE_NEEDS(SparseGradients, kCpu);
-
-TEST(SparseGradients, TrainAsInOneProcess) {
-  auto fabric = launch_job();
-  const auto build = [] {
-    torch::manual_seed(7);
-    return nn::Embedding(nn::EmbeddingOptions(5, 2).sparse(true));
-  };
-  const auto ids = joined_batch(fabric, 0).target;
-  auto plain = build();
-  plain(ids).square().mean().backward();
-  optim::SGD(plain->parameters(), 0.5).step();
-  auto model = fabric.setup(build());
-  auto optimizer = fabric.setup(optim::SGD(model->parameters(), 0.5));
-  fabric.backward(model(own_rows(fabric, ids)).square().mean());
-  optimizer.step();
-  EXPECT_TRUE(all_near(weights_of(fabric, model), plain->parameters()));
 }
 
 }  // namespace

@@ -4,7 +4,6 @@
 
 #include <memory>
 #include <unordered_map>
-#include <unordered_set>
 #include <utility>
 #include <vector>
 
@@ -14,7 +13,6 @@
 
 namespace heddle {
 
-using TensorSet = std::unordered_set<TensorId>;
 using Divisions = std::unordered_map<TensorId, Division>;
 
 /// Cuts the parameters of a model's tensor-parallel layers down to this rank's part, and returns those parameters.
