@@ -1,6 +1,7 @@
-foreach(program heddle_bench machine_bench memory_bench checkpoint_bench growth_bench)
+foreach(program heddle_bench machine_bench memory_bench overhead_bench checkpoint_bench growth_bench)
   add_executable(${program} ${program}.cpp)
   heddle_program(${program})
   target_link_libraries(${program} PRIVATE heddle_example_common)
   heddle_link_cli11(${program})
 endforeach()
+target_include_directories(overhead_bench PRIVATE ${PROJECT_SOURCE_DIR}/src)

@@ -1,4 +1,4 @@
-"""Measures the gain from each optimisation, all-reduce by size, and growth with the model and the data."""
+"""Measures the gain from each optimisation, what Heddle adds, all-reduce by size, and growth with the model and the data."""
 
 import argparse
 import json
@@ -29,6 +29,35 @@ def gains_table(binary: Path, workloads: list[str], tunings: list[str], turns: i
         ratios = {name: statistics.median(map(operator.truediv, each, own)) for name, each in times.items()}
         body.append({"": workload} | {name: f"{ratio:.2f}x" for name, ratio in ratios.items()})
     return report.markdown(f"Time of a step without each, on 1 rank: the median of {turns} turns", body)
+
+
+def overhead(binary: Path, setting: str, *arguments: str) -> dict[str, float]:
+    output = output_of(["env", setting, str(binary.with_name("overhead_bench")), *arguments])
+    figures: dict[str, float] = json.loads(output.splitlines()[-1])
+    return figures
+
+
+def drift_table(binary: Path, workloads: list[str]) -> str:
+    runs = {name: overhead(binary, "HEDDLE_DEVICES=2", "drift", name) for name in workloads}
+    body = [
+        {"": "Steps"} | {name: f"{run['steps']:,}" for name, run in runs.items()},
+        {"": "Share"} | {name: f"{run['share']:.2%}" for name, run in runs.items()},
+    ]
+    return report.markdown("The check for drift, as a share of a run on 2 ranks", body)
+
+
+def shapes_table(binary: Path) -> str:
+    tuned, plain = (overhead(binary, f"HEDDLE_TUNE={on}", "shapes") for on in (1, 0))
+    body = [
+        {
+            "": label,
+            "Tuned": f"{tuned[key]:.0f}",
+            "Not": f"{plain[key]:.0f}",
+            "Ratio": f"{tuned[key] / plain[key]:.2f}x",
+        }
+        for key, label in {"peak_rss_mb": "Peak RSS, MB", "ms_per_step": "ms per step"}.items()
+    ]
+    return report.markdown("An MLP on batches of 256 to 2,047 rows, with and without `tune`", body)
 
 
 def all_reduce_table(binary: Path) -> str:
@@ -71,6 +100,8 @@ def main() -> None:
     binary = args.binary.resolve()
     tables = [
         gains_table(binary, args.workloads, args.tunings, args.turns),
+        drift_table(binary, args.workloads),
+        shapes_table(binary),
         all_reduce_table(binary),
         growth_table(binary, args.rounds),
     ]

@@ -13,7 +13,7 @@ bench() {
     script=strategies.py targets+=(memory_bench)
     shift
   elif [[ ${1:-} == tuning ]]; then
-    script=tuning.py
+    script=tuning.py targets+=(overhead_bench)
     shift
   elif [[ ${1:-} == checkpoints ]]; then
     build checkpoint_bench
