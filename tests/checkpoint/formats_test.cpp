@@ -65,6 +65,9 @@ TEST_F(CheckpointFormats, SaysWhichWeightsItTookWhenThereAreOthers) {
            {"generator_and_its_average.pt", R"(took the entry "G", and not "G_ema")"},
            {"only_an_average.pt", "no weights but this average"},
            {"unread_model_and_teacher.pt", R"(took the entry "teacher", and not "model")"},
+           {"policy_and_loss.pt", R"(took the entry "policy", and not "loss")"},
+           {"generator_and_oddments.pt", R"(took the entry "generator", and not ".", "model")"},
+           {"average_and_settings.pt", "no weights but this average"},
            {"upper_case_keys.pt", R"(took the entry "MODEL", and not "EMA")"}}) {
     EXPECT_TRUE(contains(notices_of_load(kForeign / name), {name, choice}));
   }
@@ -84,6 +87,7 @@ TEST_F(CheckpointFormats, SaysWhichWeightsItTookWhenThereAreOthers) {
 TEST_F(CheckpointFormats, AsksWhenNoWeightsStandOut) {
   EXPECT_TRUE(refuses(kForeign / "top_level_and_best.pt", {"several models", R"(".", "best")"}));
   EXPECT_TRUE(refuses(kForeign / "student_with_version_and_teacher.pt", {R"("student", "teacher")"}));
+  EXPECT_TRUE(refuses(kForeign / "meta_and_fast.pt", {R"("fast", "meta_params")"}));
   EXPECT_TRUE(refuses(kForeign / "listed_model_and_ema.pt", {R"("model" is not a state dict)", R"("ema")"}));
   EXPECT_TRUE(refuses(kForeign / "numpy_model_and_ema.pt", {"0.weight: it is made by numpy"}));
 }

@@ -110,8 +110,11 @@ class Search {
 
   bool has_objects(PickleValue value) {
     spend(value.size());
-    bool found = value.is(Kind::kObject);
-    for (std::size_t i = 0; i < value.size(); ++i) found |= value[i].is(Kind::kObject);
+    const auto may_hold_weights = [](PickleValue part) {
+      return part.is(Kind::kObject) && part.callee() != "torch.Size" && part.callee() != "torch.device";
+    };
+    bool found = may_hold_weights(value);
+    for (std::size_t i = 0; i < value.size(); ++i) found |= may_hold_weights(value[i]);
     return found;
   }
 

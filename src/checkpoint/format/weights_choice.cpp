@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <set>
-#include <span>
 
 #include "base/lower_case.h"
 
@@ -39,17 +38,22 @@ bool is_conventional(std::string_view path) {
          (slash == std::string_view::npos || is_model_key(path.substr(slash + 1)));
 }
 
-bool is_called_one_of(const StateDict& dict, std::span<const std::string_view> words) {
+bool is_called_average(const StateDict& dict) {
   const std::string path = in_lower_case(dict.path);
   for (std::size_t start = 0; start < path.size();) {
     const std::size_t end = std::min(path.find_first_not_of("abcdefghijklmnopqrstuvwxyz", start), path.size());
-    if (std::ranges::count(words, std::string_view(path).substr(start, end - start)) > 0) return true;
+    if (std::ranges::count(kAverageWords, std::string_view(path).substr(start, end - start)) > 0) return true;
     start = end + 1;
   }
   return false;
 }
 
-bool is_called_average(const StateDict& dict) { return is_called_one_of(dict, kAverageWords); }
+/// By its last word: "train_metrics" is one, and "meta_learner" is not.
+bool is_called_report(const StateDict& dict) {
+  const std::string path = in_lower_case(dict.path);
+  const std::string last_word = path.substr(path.find_last_not_of("abcdefghijklmnopqrstuvwxyz") + 1);
+  return std::ranges::count(kReportWords, last_word) > 0;
+}
 
 bool is_named_like_a_weight(std::string_view name) {
   return name.find('.') != std::string_view::npos || name == "weight" || name == "bias" || name.starts_with("weight_");
@@ -96,7 +100,7 @@ class Judge {
       if (is_module) return Claim::kConventionalModule;
       return is_model_like ? Claim::kConventionalName : Claim::kModelLike;
     }
-    if (!has_weight_names && (dict.is_buried || is_called_one_of(dict, kReportWords))) return Claim::kOtherData;
+    if (!has_weight_names && (dict.is_buried || is_called_report(dict))) return Claim::kOtherData;
     if (dict.is_buried) return Claim::kLoose;
     return is_model_like ? Claim::kModelLike : Claim::kLoose;
   }
@@ -149,7 +153,7 @@ std::vector<std::string> unread_models(const StateDicts& dicts, const StateDict&
   const bool is_doubtful = is_called_average(chosen) || claim > Claim::kModelLike;
   for (const TopLevelEntry& entry : dicts.top_level) {
     if (!(entry.hides_tensors || entry.has_objects) || !is_model_key(entry.key)) continue;
-    if (entry.hides_tensors || is_doubtful) {
+    if (is_doubtful) {
       ask_for_entry(concat("its \"", entry.key, "\" is not a state dict"), entries_of(dicts.all));
     }
     keys.emplace_back(entry.key);
@@ -157,11 +161,25 @@ std::vector<std::string> unread_models(const StateDicts& dicts, const StateDict&
   return keys;
 }
 
+/// A few tensors among other things, such as a loss's weights, are no match for a file's only dict of nothing else.
+void demote_small_rivals(const std::vector<StateDict>& dicts, std::vector<Claim>& claims) {
+  std::vector<const StateDict*> pure;
+  for (std::size_t index = 0; index < dicts.size(); ++index) {
+    if (claims[index] == Claim::kModelLike && dicts[index].other_count == 0) pure.push_back(&dicts[index]);
+  }
+  if (pure.size() != 1) return;
+  for (std::size_t index = 0; index < dicts.size(); ++index) {
+    if (claims[index] == Claim::kModelLike && 2 * dicts[index].tensors.size() <= pure[0]->tensors.size())
+      claims[index] = Claim::kLoose;
+  }
+}
+
 const StateDict& strongest_claim(const StateDicts& dicts, std::string& choice) {
   const std::vector<std::string> entries = entries_of(dicts.all);
   const Judge judge(dicts.all);
   std::vector<Claim> claims(dicts.all.size());
   std::ranges::transform(dicts.all, claims.begin(), [&](const StateDict& dict) { return judge.claim_of(dict); });
+  demote_small_rivals(dicts.all, claims);
   const auto best = std::ranges::min_element(claims);
   if (*best == Claim::kNone || std::ranges::count(claims, *best) > 1) ask_for_entry("it holds several models", entries);
   const StateDict& chosen = dicts.all[best - claims.begin()];
@@ -169,7 +187,8 @@ const StateDict& strongest_claim(const StateDicts& dicts, std::string& choice) {
   std::vector<std::string> rivals = unread_models(dicts, chosen, *best);
   for (std::size_t index = 0; index < claims.size(); ++index) {
     const StateDict& dict = dicts.all[index];
-    const bool has_weights = claims[index] <= Claim::kLoose || claims[index] == Claim::kNone;
+    const bool has_weights = claims[index] <= Claim::kLoose || claims[index] == Claim::kNone ||
+                             (claims[index] == Claim::kOtherData && *best == Claim::kLoose);
     if (&dict != &chosen && has_weights && !dict.is_optimizer_state) rivals.push_back(entry_of(dict));
   }
   if (!rivals.empty()) {
