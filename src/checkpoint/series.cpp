@@ -43,8 +43,13 @@ std::string series_of(std::string name) {
   const std::vector<NumberInName> numbers = numbers_in(name, kDecimalDigits);
   const auto epoch = std::ranges::find_if(
       numbers, [&](const NumberInName& number) { return ends_with_epoch_label(name.substr(0, number.start)); });
+  // The decimals of a metric count nothing, and would put those of one integer part in a series.
+  const bool ends_in_decimals = numbers.size() > 1 && epoch != numbers.begin() + 1 &&
+                                numbers[1].start + numbers[1].length + 1 == numbers[0].start &&
+                                name[numbers[0].start - 1] == '.';
   for (auto number = numbers.begin(); number != numbers.end(); ++number) {
-    if (number == numbers.begin() || number == epoch) name.replace(number->start, number->length, "0");
+    if (number == numbers.begin() || (number == epoch && !ends_in_decimals))
+      name.replace(number->start, number->length, "0");
   }
   return name;
 }

@@ -107,7 +107,7 @@ std::optional<fs::path> newest_intact(Group& group, const fs::path& folder, Call
     fs::path path = name.empty() ? folder : folder / name;
     const std::string damage = find_damage(group, path, call, manifest);
     if (damage.empty()) return path;
-    if (group.rank() == 0) notice(concat("Passing over the checkpoint ", path.string(), ". ", damage));
+    if (group.rank() == 0) notice(concat("Passing over the folder ", path.string(), ". ", damage));
   }
   return std::nullopt;
 }

@@ -110,7 +110,7 @@ void read_precision(JsonFile& file, JobConfig& config) {
 void read_clipping(JsonFile& file, JobConfig& config) {
   const auto norm = file.number("gradient_clipping", 0);
   if (norm > 0) config.max_gradient_norm = norm;
-  if (norm) return;
+  if (norm || file.is_auto("gradient_clipping")) return;
   config.notices.emplace_back(
       R"(The DeepSpeed file gives no gradient_clipping. DeepSpeed then clips to a norm of 1.0, and Heddle does not )"
       R"(clip. To settle it, write "gradient_clipping": 1.0, or 0.)");

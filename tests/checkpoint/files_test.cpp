@@ -177,6 +177,8 @@ TEST_F(CheckpointFiles, KeepLastLetsTheEpochVaryToo) {
   EXPECT_EQ(series_of("myEpoch-3-it-7"), series_of("myEpoch-4-it-8"));
   EXPECT_NE(series_of("run1-epoch3-step7"), series_of("run2-epoch3-step7"));
   EXPECT_NE(series_of("run1-epoch3"), series_of("run2-epoch3"));
+  EXPECT_NE(series_of("epoch=1-loss=1.30"), series_of("epoch=2-loss=1.10"));
+  EXPECT_EQ(series_of("epoch3.400"), series_of("epoch4.500"));
   EXPECT_NE(series_of("epochs10-step7"), series_of("epochs20-step7"));
   EXPECT_NE(series_of("nepoch10-step7"), series_of("nepoch20-step7"));
   EXPECT_NE(series_of("max_epoch=10-epoch=1-step=7"), series_of("max_epoch=20-epoch=1-step=7"));
