@@ -84,6 +84,7 @@ void reduce_in_place(Group& group, const at::Tensor& values, Reduce op) {
 }
 
 void reduce_leaf(Group& group, at::Tensor& tensor, Reduce op) {
+  if (tensor.is_sparse()) tensor = tensor.detach().to_dense();  // as a gradient may be
   const c10::ScalarType given = tensor.scalar_type();
   const bool is_integer = c10::isIntegralType(given, /*includeBool=*/true);
   const bool divides = is_integer && op == Reduce::kMean;

@@ -116,6 +116,19 @@ TEST_F(Drift, OfATensorOutsideEveryModelIsReported) {
       is_one_notice(train_with(lone, [&] { own.step(); }), {"Float[3]", "drift_test.cpp", "register_parameter"}));
 }
 
+HEDDLE_NEEDS(Drift.IsNotLookedForInADenseCopyOfASparseTensor, kCpu);
+
+TEST_F(Drift, IsNotLookedForInADenseCopyOfASparseTensor) {
+  constexpr std::int64_t kSide = 1'000'000;
+  const auto rows = torch::ones({kSide + 1}, torch::kLong).index_put_({0}, 0);
+  const auto edges = torch::sparse_csr_tensor(rows, torch::zeros({1}, torch::kLong), torch::ones({1}), {kSide, kSide},
+                                              torch::dtype(torch::kFloat).layout(torch::kSparseCsr))
+                         .requires_grad_();
+  const auto nested = torch::_nested_tensor_from_tensor_list({torch::ones({1}), torch::ones({2})}).requires_grad_();
+  fabric.backward(loss(0) + edges.values().sum() + nested.to_padded_tensor(0).sum());
+  EXPECT_EQ(edges.grad().values().item<float>(), 1);
+}
+
 TEST_F(Drift, IsNotReportedOfSuchATensorIfTheLoopAveragesItsGradient) {
   EXPECT_EQ(train_with(lone, [&] { lone.data().sub_(fabric.all_reduce(lone.grad(), Reduce::kMean)); }), "");
 }

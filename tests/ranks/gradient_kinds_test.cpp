@@ -117,6 +117,11 @@ TEST_F(SparseGradients, ReachAUserWrittenOptimizerThatAsksForThem) {
   }
 }
 
+TEST_F(SparseGradients, CanBeAveragedByHand) {
+  const Tensor own = torch::eye(3, fabric.device()) * fabric.global_rank();
+  EXPECT_TRUE(near(fabric.all_reduce(own.to_sparse(1), Reduce::kMean), torch::eye(3) * (fabric.world_size() - 1) / 2));
+}
+
 HEDDLE_NEEDS(SparseGradients.AreAnnouncedOnceWhereTheyAreSharded, kShardedGradients);
 
 TEST_F(SparseGradients, AreAnnouncedOnceWhereTheyAreSharded) {

@@ -16,7 +16,8 @@ std::uint64_t digest_of(const at::Tensor& tensor, Sampling sampling) {
     values = values.coalesce();
     return mix(digest_of(values.indices(), sampling), digest_of(values.values(), sampling));
   }
-  if (values.layout() != at::kStrided) values = values.to_dense();
+  if (values.is_mkldnn()) values = values.to_dense();
+  if (values.layout() != at::kStrided) values = values.values();  // of a compressed layout
   if (!values.is_non_overlapping_and_dense()) values = values.contiguous();
   const std::int64_t count = values.numel();
   if (count <= sampling.elements) {

@@ -14,7 +14,7 @@ namespace {
 constexpr Sampling kOfLoneTensors = {.elements = 1 << 18};
 
 bool is_lone(const at::Tensor& tensor) {
-  return tensor.defined() && !is_marked(tensor) && Parameter::of(tensor) == nullptr;
+  return tensor.defined() && !tensor.is_nested() && !is_marked(tensor) && Parameter::of(tensor) == nullptr;
 }
 
 }  // namespace
