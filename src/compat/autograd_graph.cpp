@@ -37,6 +37,11 @@ std::vector<GraphLeaf> leaves_of(const at::Tensor& loss) {
 
 NodePointer accumulator_of(const at::Tensor& leaf) { return torch::autograd::impl::grad_accumulator(leaf); }
 
+std::string current_backward_function() {
+  const auto node = torch::autograd::get_current_node();
+  return node ? node->name() : "";
+}
+
 bool in_backward_pass() { return torch::autograd::get_current_graph_task_id() != -1; }
 
 }  // namespace heddle

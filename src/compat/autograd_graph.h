@@ -3,6 +3,7 @@
 #include <torch/csrc/autograd/function.h>
 
 #include <cstdint>
+#include <string>
 #include <vector>
 
 namespace heddle {
@@ -23,6 +24,9 @@ std::vector<GraphLeaf> leaves_of(const at::Tensor& loss);
 
 /// The node that adds gradients to `leaf.grad()`. It is the same one for as long as somebody holds it.
 NodePointer accumulator_of(const at::Tensor& leaf);
+
+/// The name of the backward function that this thread is in, such as "MaxBackward1". Empty if there is none.
+std::string current_backward_function();
 
 /// Whether this thread is running a backward pass, or `torch::autograd::grad`.
 bool in_backward_pass();

@@ -6,13 +6,15 @@
 /// The dispatch keys that Heddle borrows, and the set of keys that a thread adds to, or takes from, all its calls.
 namespace heddle {
 
-// LibTorch 2.11 to 2.16 registers nothing on these three.
+// LibTorch 2.11 to 2.16 registers nothing on these four.
 /// Gives a dataset's random draws a generator of their own.
 constexpr c10::DispatchKey kDatasetRandomKey = c10::DispatchKey::TESTING_ONLY_GenericMode;
 /// Inside `forward`: synchronises batch norm, and supplies the default dtype.
 constexpr c10::DispatchKey kForwardKey = c10::DispatchKey::TESTING_ONLY_GenericWrapper;
 /// Sharded tensors carry it, and an `OperatorWatch` adds it to its thread.
 constexpr c10::DispatchKey kInterceptKey = c10::DispatchKey::DeferredInit;
+/// An `OperatorTap` adds it to its thread.
+constexpr c10::DispatchKey kTapKey = c10::DispatchKey::Fake;
 
 // A call comes to its keys from the highest to the lowest.
 static_assert(c10::DispatchKey::AutocastPrivateUse1 > c10::DispatchKey::AutocastCUDA &&
@@ -27,6 +29,9 @@ static_assert(kDatasetRandomKey > kInterceptKey, "an OperatorWatch must see the 
 static_assert(c10::DispatchKey::AutogradFunctionality > c10::DispatchKey::BackendSelect &&
                   c10::DispatchKey::BackendSelect > c10::DispatchKey::Dense,
               "Heddle's CPU kernels must run after autograd and before LibTorch's");
+static_assert(c10::DispatchKey::ADInplaceOrView > kTapKey && c10::DispatchKey::Conjugate > kTapKey &&
+                  kTapKey > c10::DispatchKey::BackendSelect,
+              "a recording must hold what autograd leaves, and factories too");
 
 inline bool thread_has_key(c10::DispatchKey key) { return c10::impl::tls_is_dispatch_key_included(key); }
 inline void set_thread_key(c10::DispatchKey key, bool on) { c10::impl::tls_set_dispatch_key_included(key, on); }
@@ -37,6 +42,14 @@ using ThreadKeys = c10::impl::LocalDispatchKeySet;
 inline ThreadKeys thread_keys() { return c10::impl::tls_local_dispatch_key_set(); }
 /// Gives this thread the keys that `thread_keys` returned, while it lives.
 using ThreadKeysGuard = c10::impl::ForceDispatchKeyGuard;
+
+/// The keys under which an operator goes straight to its kernel, and so do those that it calls.
+inline ThreadKeys kernel_keys() {
+  ThreadKeys keys = thread_keys();
+  keys.included_ = c10::DispatchKeySet(c10::DispatchKey::BackendSelect);
+  keys.excluded_ = c10::autocast_dispatch_keyset | c10::autograd_dispatch_keyset_with_ADInplaceOrView;
+  return keys;
+}
 
 /// Turns autocast off on this thread, for all devices, while it lives.
 class NoAutocastGuard {

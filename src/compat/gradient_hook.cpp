@@ -1,6 +1,5 @@
 #include "compat/gradient_hook.h"
 
-#include <torch/csrc/autograd/function_hook.h>
 #include <torch/csrc/autograd/variable.h>
 
 #include <utility>
@@ -41,9 +40,18 @@ GradientHook::~GradientHook() {
   slot = std::exchange(static_cast<ChainedHook&>(*slot).previous, nullptr);
 }
 
+void GradientHook::fire() const {
+  if (const auto& hook = hook_slot_of(tensor_)) (*hook)(tensor_);
+}
+
 bool GradientHook::is_installed() const {
   const auto* hook = dynamic_cast<const ChainedHook*>(hook_slot_of(tensor_).get());
   return hook != nullptr && hook->call == call_;
 }
+
+MutedGradientHook::MutedGradientHook(at::Tensor tensor)
+    : tensor_(std::move(tensor)), hook_(std::move(hook_slot_of(tensor_))) {}
+
+MutedGradientHook::~MutedGradientHook() { hook_slot_of(tensor_) = std::move(hook_); }
 
 }  // namespace heddle

@@ -7,28 +7,41 @@
 #include <ATen/ops/_has_compatible_shallow_copy_type_ops.h>
 #include <ATen/ops/_indices_ops.h>
 #include <ATen/ops/_to_copy_ops.h>
+#include <ATen/ops/_unsafe_view_ops.h>
 #include <ATen/ops/_values_ops.h>
 #include <ATen/ops/arange_ops.h>
 #include <ATen/ops/batch_norm_ops.h>
 #include <ATen/ops/coalesce_ops.h>
 #include <ATen/ops/detach_ops.h>
+#include <ATen/ops/empty_like_ops.h>
 #include <ATen/ops/empty_ops.h>
+#include <ATen/ops/empty_strided_ops.h>
+#include <ATen/ops/equal_ops.h>
 #include <ATen/ops/eye_ops.h>
 #include <ATen/ops/full_ops.h>
+#include <ATen/ops/index_ops.h>
 #include <ATen/ops/indices_ops.h>
 #include <ATen/ops/instance_norm_ops.h>
 #include <ATen/ops/is_same_size_ops.h>
 #include <ATen/ops/linspace_ops.h>
 #include <ATen/ops/logspace_ops.h>
+#include <ATen/ops/new_empty_ops.h>
+#include <ATen/ops/new_empty_strided_ops.h>
 #include <ATen/ops/normal_ops.h>
 #include <ATen/ops/ones_ops.h>
 #include <ATen/ops/rand_ops.h>
 #include <ATen/ops/randn_ops.h>
+#include <ATen/ops/repeat_interleave_ops.h>
 #include <ATen/ops/requires_grad_ops.h>
+#include <ATen/ops/resize_as_ops.h>
+#include <ATen/ops/resize_ops.h>
+#include <ATen/ops/unsafe_split_ops.h>
+#include <ATen/ops/unsafe_split_with_sizes_ops.h>
 #include <ATen/ops/values_ops.h>
 #include <ATen/ops/zero_ops.h>
 #include <ATen/ops/zeros_ops.h>
 
+#include <algorithm>
 #include <string_view>
 
 #include "compat/operator_watch.h"
@@ -71,6 +84,52 @@ bool needs_no_values(const c10::FunctionSchema& schema) {
   return name.ends_with("_like") || name.starts_with("aten::new_") ||
          is_one_of<ops::detach_, ops::requires_grad_, ops::is_same_size, ops::_has_compatible_shallow_copy_type>(
              schema);
+}
+
+bool only_makes_views(const c10::OperatorHandle& op) {
+  const c10::FunctionSchema& schema = op.schema();
+  if (op.hasTag(at::Tag::inplace_view)) return !is_one_of<ops::resize_, ops::resize_as_>(schema);
+  if (is_one_of<ops::_unsafe_view, ops::unsafe_split_Tensor, ops::unsafe_split_with_sizes, ops::is_same_size>(schema))
+    return schema.overload_name() != "out" && !schema.overload_name().ends_with("_out");
+  // Those that may have to copy, such as `reshape`, are composite.
+  const auto is_view = [](const c10::Argument& result) {
+    return result.alias_info() != nullptr && !is_written(result);
+  };
+  return schema.getNamespace() == "aten" && !op.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd) &&
+         schema.returns().size() == 1 && is_view(schema.returns()[0]) && !schema.name().ends_with("pin_memory");
+}
+
+bool only_computes_results(const c10::OperatorHandle& op) {
+  const c10::FunctionSchema& schema = op.schema();
+  return schema.getNamespace() == "aten" && !schema.returns().empty() && !schema.is_mutable() &&
+         !draws_random_numbers(op) && std::ranges::none_of(schema.arguments(), is_running_statistic);
+}
+
+bool leaves_memory_uninitialised(const c10::FunctionSchema& schema) {
+  return !schema.is_mutable() && is_one_of<ops::empty_memory_format, ops::empty_like, ops::empty_strided,
+                                           ops::new_empty, ops::new_empty_strided>(schema);
+}
+
+bool is_decided_by_layouts(const c10::OperatorHandle& op, std::span<const c10::IValue> arguments) {
+  if (!is_one_of<ops::equal>(op.schema())) return false;
+  const at::Tensor& first = arguments[0].toTensor();
+  const at::Tensor& second = arguments[1].toTensor();
+  return first.is_same(second) || first.sizes() != second.sizes();
+}
+
+bool reads_values_on_the_host(const c10::OperatorHandle& op) { return op.hasTag(at::Tag::data_dependent_output); }
+
+bool has_shape_from_data(const c10::OperatorHandle& op, std::span<const c10::IValue> arguments) {
+  if (!op.hasTag(at::Tag::dynamic_output_shape)) return false;
+  if (is_one_of<ops::repeat_interleave_Tensor>(op.schema())) return arguments.back().isNone();  // its output_size
+  if (!is_one_of<ops::index_Tensor>(op.schema())) return true;
+  bool has_mask = false;
+  for_each_tensor(arguments[1], [&](const at::Tensor& index) { has_mask = has_mask || index.element_size() == 1; });
+  return has_mask;
+}
+
+bool draws_random_numbers(const c10::OperatorHandle& op) {
+  return op.hasTag(at::Tag::nondeterministic_seeded) || takes_generator(op.schema());
 }
 
 bool infers_dtype(const c10::FunctionSchema& schema) { return is_one_of<ops::full, ops::arange>(schema); }

@@ -1,9 +1,10 @@
 #pragma once
 
-#include <ATen/core/function_schema.h>
+#include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/Device.h>
 
 #include <cstddef>
+#include <span>
 
 /// The ATen operators that Heddle recognises by name, and the arguments that it finds by name or position.
 namespace heddle {
@@ -19,6 +20,17 @@ bool is_to_copy(const c10::FunctionSchema& schema);
 bool is_zero_in_place(const c10::FunctionSchema& schema);
 /// Whether it reads only its arguments' shapes and flags. Views count: one that has to copy calls another operator.
 bool needs_no_values(const c10::FunctionSchema& schema);
+
+/// Whether it does no more than point tensors at memory that exists, or change their flags.
+bool only_makes_views(const c10::OperatorHandle& op);
+/// Whether a call whose results are not used may be left out.
+bool only_computes_results(const c10::OperatorHandle& op);
+bool leaves_memory_uninitialised(const c10::FunctionSchema& schema);
+/// `equal` of tensors of different shapes, or of a tensor and itself, by which LibTorch's attention picks a path.
+bool is_decided_by_layouts(const c10::OperatorHandle& op, std::span<const c10::IValue> arguments);
+bool reads_values_on_the_host(const c10::OperatorHandle& op);
+bool has_shape_from_data(const c10::OperatorHandle& op, std::span<const c10::IValue> arguments);
+bool draws_random_numbers(const c10::OperatorHandle& op);
 
 /// Factories such as `zeros`, whose result has the default dtype unless they are given one.
 bool uses_default_dtype(const c10::FunctionSchema& schema);

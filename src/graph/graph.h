@@ -1,0 +1,107 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "graph/layout.h"
+
+/// A list of ATen operators, and of Heddle's own calls between them.
+namespace heddle::graph {
+
+class Evidence;
+
+using ValueId = std::int32_t;
+inline constexpr ValueId kNoValue = -1;
+
+/// A tensor that is given to the graph, or that a node returns. Nodes may write to it.
+struct Value {
+  /// Empty if it is not known until the graph runs.
+  std::optional<Layout> layout;
+  /// Defined if the value is always this tensor.
+  at::Tensor constant = {};
+};
+
+/// A value, or another window on its memory. Views therefore need no nodes.
+struct Operand {
+  ValueId value = kNoValue;
+  std::optional<Layout> view = {};
+};
+
+struct Argument {
+  enum class Kind : std::uint8_t { kConstant, kTensor, kTensors, kOptionalTensors };
+
+  Kind kind = Kind::kConstant;
+  c10::IValue constant = {};
+  std::vector<Operand> operands = {};
+};
+
+/// What a routine is called with.
+struct Invocation {
+  std::vector<at::Tensor> arguments;
+  /// Runs the nodes that belong to the routine.
+  c10::function_ref<void()> run_body;
+  /// Null except in a dry run.
+  Evidence* evidence;
+  std::vector<at::Tensor> results = {};
+};
+
+/// Work that is not an operator, such as an optimizer's step. It runs in the modes of the graph's caller.
+struct Routine {
+  /// With any numbers that it depends on, as recordings are compared by their text.
+  std::string name;
+  std::function<void(Invocation&)> run;
+  /// For a dry run: it changes nothing that lasts, and returns tensors of the right shapes. Empty does nothing.
+  std::function<void(Invocation&)> stand_in = {};
+  /// It can be left out if its results are not used.
+  bool is_pure = false;
+};
+
+/// Has either an operator or a routine. A routine's arguments are single tensors.
+struct Node {
+  std::optional<c10::OperatorHandle> op = {};
+  std::shared_ptr<const Routine> routine = {};
+  std::vector<Argument> arguments = {};
+  /// One for each tensor that it returns, in lists too. `kNoValue` for those that are undefined, or not new memory.
+  std::vector<ValueId> results = {};
+  /// Its other results, which later nodes take for granted.
+  std::vector<c10::IValue> numbers = {};
+  /// How many of the nodes that follow belong to this routine.
+  std::int32_t body = 0;
+  /// Some kernels keep less for backward without it.
+  bool grad_mode = false;
+};
+
+struct Graph {
+  std::vector<Value> values;
+  std::vector<ValueId> inputs;
+  std::vector<Node> nodes;
+  std::vector<Operand> outputs;
+};
+
+template <class Visit>
+void for_each_operand(const Node& node, const Visit& visit) {
+  for (const Argument& argument : node.arguments) {
+    for (const Operand& operand : argument.operands) {
+      if (operand.value != kNoValue) visit(operand);
+    }
+  }
+}
+
+/// Calls `visit` with each tensor among an operator's results, undefined ones too, in the order of `Node::results`.
+template <class Visit>
+void for_each_result(const c10::IValue& value, const Visit& visit) {
+  if (value.isTensor()) {
+    visit(value.toTensor());
+  } else if (value.isList()) {
+    for (const c10::IValue& element : value.toListRef()) for_each_result(element, visit);
+  }
+}
+
+}  // namespace heddle::graph

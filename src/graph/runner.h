@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "graph/graph.h"
+
+namespace heddle::graph {
+
+/// Runs a graph below autograd and autocast, and frees each value after its last use.
+class Runner {
+ public:
+  explicit Runner(Graph graph);
+
+  [[nodiscard]] const Graph& graph() const { return graph_; }
+  /// The most that the values made by nodes take at one time.
+  [[nodiscard]] std::int64_t peak_bytes() const;
+
+  /// With `evidence` it is a dry run, in which routines have stand-ins.
+  std::vector<at::Tensor> run(std::vector<at::Tensor> inputs, Evidence* evidence = nullptr) const;
+
+ private:
+  class Frame;
+
+  Graph graph_;
+  /// For each node, the values whose last use it is.
+  std::vector<std::vector<ValueId>> dying_;
+  std::vector<bool> is_used_;
+};
+
+}  // namespace heddle::graph
