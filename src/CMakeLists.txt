@@ -38,6 +38,7 @@ foreach(folder config cluster launch)
 endforeach()
 
 heddle_unit(heddle comm comm/*.cpp OPTIONS -I${CMAKE_CURRENT_SOURCE_DIR}/comm/gloo_shim)
+heddle_unit(heddle compile step/compile/*.cpp)
 foreach(folder checkpoint compat cpu data device fabric graph logging optim parallel precision state step)
   heddle_unit(heddle ${folder} ${folder}/*.cpp)
 endforeach()

@@ -3,6 +3,7 @@
 #include <heddle/autocast.h>
 #include <heddle/call_site.h>
 #include <heddle/checkpoint.h>
+#include <heddle/compiled.h>
 #include <heddle/data_loader.h>
 #include <heddle/deepspeed.h>
 #include <heddle/detail/leaves.h>
@@ -140,6 +141,14 @@ class Fabric {
   /// Clips the gradients of the optimizer's parameters. Returns their norm before clipping, over all shards.
   torch::Tensor clip_gradients(torch::optim::Optimizer& optimizer, const ClipOptions& options,
                                CallSite site = CallSite::current());
+
+  /// Returns a callable that records `function`'s operators into a plan, and then runs that in its place. Arguments
+  /// and the result must be tensor trees. Numbers and branches that it captures are fixed, so pass what changes.
+  template <class Function>
+  [[nodiscard]] Compiled<Function> compile(Function function, CompileOptions options = {},
+                                           CallSite site = CallSite::current()) const {
+    return {std::move(function), runtime_, options, site};
+  }
 
   /// Extends the job's autocast to code outside a model, for the guard's lifetime.
   AutocastGuard autocast() const;

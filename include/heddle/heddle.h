@@ -3,6 +3,7 @@
 #include <heddle/autocast.h>
 #include <heddle/call_site.h>
 #include <heddle/checkpoint.h>
+#include <heddle/compiled.h>
 #include <heddle/data_loader.h>
 #include <heddle/deepspeed.h>
 #include <heddle/error.h>

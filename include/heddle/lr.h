@@ -1,5 +1,6 @@
 #pragma once
 
+#include <heddle/detail/lifetime.h>
 #include <heddle/state.h>
 #include <torch/optim/optimizer.h>
 
@@ -74,6 +75,7 @@ class Scheduler {
   std::vector<double> rates_;
   std::int64_t step_ = 0;
   std::int64_t optimizer_steps_ = 0;
+  detail::Lifetime lifetime_;
 };
 
 }  // namespace heddle::lr

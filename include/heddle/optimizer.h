@@ -6,6 +6,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <type_traits>
 #include <typeinfo>
 #include <utility>
 
@@ -42,6 +43,8 @@ class Stepper {
   Stepper& operator=(Stepper&&) noexcept;
   ~Stepper();
 
+  /// After the optimizer has moved.
+  void follow(const torch::optim::Optimizer& optimizer) noexcept;
   torch::Tensor step(torch::optim::Optimizer& optimizer, const Closure& closure,
                      const std::function<torch::Tensor(Closure)>& own_step);
   [[nodiscard]] bool step_was_skipped() const;
@@ -72,6 +75,21 @@ class Stepped {
 template <class O>
 class Optimizer final : public O, public detail::Stepped {
  public:
+  // NOLINTBEGIN(bugprone-use-after-move,*-noexcept-move*): each base takes its own part
+  Optimizer(Optimizer&& other) noexcept(std::is_nothrow_move_constructible_v<O>)
+      : O(static_cast<O&&>(other)), detail::Stepped(static_cast<detail::Stepped&&>(other)) {
+    heddle_stepper_.follow(*this);
+  }
+  Optimizer& operator=(Optimizer&& other) noexcept(std::is_nothrow_move_assignable_v<O>)
+    requires std::is_move_assignable_v<O>
+  {
+    O::operator=(static_cast<O&&>(other));
+    detail::Stepped::operator=(static_cast<detail::Stepped&&>(other));
+    heddle_stepper_.follow(*this);
+    return *this;
+  }
+  // NOLINTEND(bugprone-use-after-move,*-noexcept-move*)
+
   /// Updates the weights, unless 16-mixed overflowed. A closure's loss is averaged across ranks.
   torch::Tensor step(torch::optim::Optimizer::LossClosure closure = nullptr) override {
     return heddle_stepper_.step(*this, closure, [this](auto own_closure) { return O::step(std::move(own_closure)); });

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <heddle/detail/lifetime.h>
 #include <heddle/fabric.h>
 
 #include <utility>
@@ -29,6 +30,7 @@ class RunningMean {
   torch::Tensor sum_on_device_;
   double sum_ = 0;
   double weight_ = 0;
+  detail::Lifetime lifetime_;
 };
 
 }  // namespace heddle

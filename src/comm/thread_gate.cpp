@@ -4,6 +4,7 @@
 #include <heddle/error.h>
 
 #include "compat/autograd_graph.h"
+#include "compat/operator_tap.h"
 
 namespace heddle {
 namespace {
@@ -20,6 +21,7 @@ std::uint64_t thread_number() {
 }  // namespace
 
 ThreadGate::Collective::Collective(ThreadGate* gate) : gate_(gate) {
+  refuse_if_recorded("makes a call of Heddle's that a plan cannot hold, such as barrier, save or copy_weights");
   if (gate == nullptr) return;
   const std::scoped_lock lock(gate->mutex_);
   if (gate->depth_ > 0 && gate->belongs_to_another_thread()) {
@@ -50,6 +52,7 @@ ThreadGate::Forward::Forward(const ThreadGate& gate)
       outer_(innermost_forward),
       calls_at_start_(gate.calls_),
       with_gradients_(c10::GradMode::is_enabled()) {
+  refuse_if_recorded("runs a model under fsdp, tensor parallelism or sync_batch_norm");
   innermost_forward = this;
 }
 
@@ -68,6 +71,7 @@ bool ThreadGate::belongs_to_another_thread() const {
 }
 
 std::unique_lock<std::recursive_mutex> ThreadGate::admit_pass() {
+  refuse_if_recorded("runs a model that is divided among the ranks");
   std::unique_lock lock(mutex_);
   const Forward* forward = own_forward();
   const bool overlaps = depth_ > 0 || (forward != nullptr && forward->calls_at_start_ != calls_);

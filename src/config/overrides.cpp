@@ -59,4 +59,11 @@ std::vector<std::string> apply_overrides(Options& options) {
   return applied;
 }
 
+std::optional<bool> read_switch(const char* variable) try {
+  const auto text = read_variable(variable);
+  return text ? std::optional(boolean(*text)) : std::nullopt;
+} catch (const UsageError& error) {
+  throw UsageError(concat(error.what(), " The value came from ", variable, "."));
+}
+
 }  // namespace heddle

@@ -9,6 +9,7 @@
 #include "base/hash.h"
 #include "base/text.h"
 #include "compat/generators.h"
+#include "compat/operator_tap.h"
 #include "data/random_scope.h"
 #include "device/selection.h"
 #include "device/timeline.h"
@@ -175,6 +176,7 @@ std::vector<std::size_t> Loader::order_of(std::uint64_t seed, std::uint64_t epoc
 }
 
 Pass::Pass(std::shared_ptr<Loader> loader) : loader_(std::move(loader)) {
+  refuse_if_recorded("reads from a loader");
   if (loader_->timed_out_) {
     throw UsageError("[loader] This loader timed out, and a worker may still be in its dataset.");
   }
@@ -230,6 +232,7 @@ void Pass::close() {
 }
 
 AnyBatch Pass::next() {
+  refuse_if_recorded("reads from a loader");
   if (loader_->open_pass_ != this) {
     throw UsageError(
         "[loader] This pass has ended, or another over the same loader began, or a load moved it. Nested loops need "

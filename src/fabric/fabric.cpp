@@ -16,6 +16,8 @@
 #include "parallel/masked_mean.h"
 #include "step/backward.h"
 #include "step/clip.h"
+#include "step/compile/collectives.h"
+#include "step/compile/trace.h"
 #include "step/runtime.h"
 #include "step/setup_model.h"
 
@@ -85,31 +87,42 @@ void Fabric::setup_model(const std::function<std::shared_ptr<torch::nn::Module>(
 }
 
 void Fabric::backward(const torch::Tensor& loss, BackwardOptions options, CallSite site) {
+  if (auto* trace = heddle::compile::Trace::of(*runtime_)) return trace->backward(loss, options, site);
   const auto turn = runtime_->take_turn();
   run_backward(*runtime_, loss, options, site);
 }
 
 torch::Tensor Fabric::clip_gradients(torch::optim::Optimizer& optimizer, const ClipOptions& options, CallSite site) {
-  const auto turn = runtime_->take_turn();
-  const TimedPhase timed(runtime_->timeline(), Phase::kOptimizer);
+  if (auto* trace = heddle::compile::Trace::of(*runtime_)) return trace->clip(optimizer, options, site);
   OptimizedSet parameters(runtime_->models, device());
   parameters.refresh(optimizer);
-  return clip(parameters, options, site);
+  return run_clip(*runtime_, parameters, options, site);
 }
 
 AutocastGuard Fabric::autocast() const { return {device().type(), runtime_->policy.autocast}; }
 
 torch::Tensor Fabric::masked_mean(const torch::Tensor& values, const torch::Tensor& mask, CallSite site) const {
-  const auto turn = runtime_->take_turn();
-  return heddle::masked_mean(*runtime_->mesh.data, values, mask, site);
+  return heddle::masked_mean(runtime_->mesh.data, values, mask, site);
 }
 
 void Fabric::all_reduce_leaves(detail::Leaves& leaves, Reduce op, CallSite site) const {
+  if (auto* recorder = graph::Recorder::active()) {
+    return heddle::compile::record_collective(
+        *recorder, concat("fabric.all_reduce by operation ", static_cast<int>(op)), runtime_->mesh.world, leaves,
+        [=](Group& group, detail::Leaves& own) { heddle::all_reduce(group, own, op, site); });
+  }
   const auto turn = runtime_->take_turn();
   heddle::all_reduce(*runtime_->mesh.world, leaves, op, site);
 }
 
 void Fabric::broadcast_leaves(detail::Leaves& leaves, int source, CallSite site) const {
+  if (auto* recorder = graph::Recorder::active()) {
+    const auto send = [=, world = runtime_->mesh.world.get()](Group& group, detail::Leaves& own) {
+      heddle::broadcast(group, own, &group == world ? source : 0, site);
+    };
+    return heddle::compile::record_collective(*recorder, concat("fabric.broadcast from ", source), runtime_->mesh.world,
+                                              leaves, send);
+  }
   const auto turn = runtime_->take_turn();
   heddle::broadcast(*runtime_->mesh.world, leaves, source, site);
 }
@@ -119,6 +132,8 @@ std::string Fabric::broadcast(const char* text, int source, CallSite site) const
 }
 
 torch::Tensor Fabric::all_gather(const torch::Tensor& tensor, CallSite site) const {
+  if (auto* recorder = graph::Recorder::active())
+    return heddle::compile::record_all_gather(*recorder, runtime_->mesh.world, tensor, site);
   const auto turn = runtime_->take_turn();
   return heddle::all_gather(*runtime_->mesh.world, tensor, site);
 }

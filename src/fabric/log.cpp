@@ -2,6 +2,8 @@
 
 #include "base/describe.h"
 #include "base/text.h"
+#include "graph/recorder.h"
+#include "graph/text.h"
 #include "logging/progress_bar.h"
 #include "step/runtime.h"
 
@@ -21,6 +23,29 @@ void require_loggable(const std::string& name, const Metric& metric) {
   }
 }
 
+void record_log(graph::Recorder& recorder, const Fabric& fabric, std::map<std::string, Metric> metrics,
+                std::optional<std::int64_t> step) {
+  std::string name = step ? concat("fabric.log at step ", *step) : "fabric.log";
+  std::vector<at::Tensor> tensors;
+  for (auto& [key, metric] : metrics) {
+    name += concat(" \"", key, "\"");
+    if (auto* tensor = std::get_if<at::Tensor>(&metric.value)) {
+      tensors.push_back(std::exchange(*tensor, {}));
+    } else {
+      name += " = " + graph::text_of_number(std::get<double>(metric.value));
+    }
+  }
+  const auto run = [fabric, metrics = std::move(metrics), step](graph::Invocation& call) {
+    std::map<std::string, Metric> now = metrics;
+    auto next = call.arguments.begin();
+    for (auto& [key, metric] : now) {
+      if (std::holds_alternative<at::Tensor>(metric.value)) metric.value = *next++;
+    }
+    fabric.log_dict(now, step);
+  };
+  recorder.call({std::move(name), run}, std::move(tensors));
+}
+
 }  // namespace
 
 void Fabric::add_logger(std::shared_ptr<Logger> logger) {
@@ -34,6 +59,7 @@ void Fabric::log(const std::string& name, const Metric& value, std::optional<std
 
 void Fabric::log_dict(const std::map<std::string, Metric>& metrics, std::optional<std::int64_t> step) const {
   for (const auto& [name, metric] : metrics) require_loggable(name, metric);
+  if (auto* recorder = graph::Recorder::active()) return record_log(*recorder, *this, metrics, step);
   if (is_global_zero()) runtime_->journal.log(metrics, step.value_or(runtime_->steps));
 }
 

@@ -4,6 +4,8 @@
 #include <limits>
 
 #include "base/text.h"
+#include "graph/recorder.h"
+#include "graph/text.h"
 
 namespace heddle {
 namespace {
@@ -20,6 +22,12 @@ bool counts(double weight) {
 void RunningMean::add(const torch::Tensor& values, double weight) {
   if (!values.defined() || values.is_complex()) throw UsageError("[RunningMean] The tensor is undefined or complex.");
   if (!counts(weight)) return;
+  if (graph::Recorder* recorder = graph::Recorder::active()) {
+    recorder->depend_on(lifetime_.watch());
+    const auto run = [this, weight](graph::Invocation& call) { add(call.arguments[0], weight); };
+    recorder->call({"RunningMean.add with weight " + graph::text_of_number(weight), run}, {values});
+    return;
+  }
   const torch::Tensor sum = values.detach().sum(values.is_mps() ? at::kFloat : at::kDouble);  // MPS has no fp64
   if (sum.is_cpu()) {
     sum_ += weight * sum.item<double>();
@@ -30,6 +38,7 @@ void RunningMean::add(const torch::Tensor& values, double weight) {
 }
 
 void RunningMean::add(double value, double weight) {
+  refuse_if_recorded("adds a number to a RunningMean");
   if (!counts(weight)) return;
   sum_ += weight * value;
   weight_ += weight;

@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "base/text.h"
+#include "graph/recorder.h"
 #include "optim/stock_optimizers.h"
 
 namespace heddle::lr {
@@ -41,6 +42,11 @@ Scheduler::Scheduler(optim::Optimizer& optimizer, Schedule schedule)
 }
 
 void Scheduler::step() {
+  if (graph::Recorder* recorder = graph::Recorder::active()) {
+    recorder->depend_on(lifetime_.watch());
+    recorder->call({"scheduler.step", [this](graph::Invocation& /*call*/) { step(); }});
+    return;
+  }
   if (const detail::Stepper* stepper = stepper_in(*optimizer_)) {
     const std::int64_t before = std::exchange(optimizer_steps_, stepper->steps_attempted());
     // step_was_skipped may wait for the device. A job that ends on a skipped step has no need to ask.

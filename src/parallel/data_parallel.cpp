@@ -59,8 +59,23 @@ void DataParallel::add(Addition addition) {
   made.reserve(addition.buckets.size());
   for (auto& parameters : addition.buckets) made.push_back(make_bucket(std::move(parameters), addition));
   buckets_.insert(buckets_.end(), made.begin(), made.end());
-  models_.push_back(
-      {addition.module, models_added_++, addition.bucket_bytes, addition.syncs_buffers, buckets_of(*addition.module)});
+  const auto parts = addition.module->modules(/*include_self=*/false);
+  models_.push_back({addition.module,
+                     models_added_++,
+                     addition.bucket_bytes,
+                     addition.syncs_buffers,
+                     buckets_of(*addition.module),
+                     {parts.begin(), parts.end()}});
+}
+
+std::vector<std::shared_ptr<torch::nn::Module>> DataParallel::modules() const {
+  std::vector<std::shared_ptr<torch::nn::Module>> modules;
+  for (const Model& model : models_) {
+    modules.push_back(model.module.lock());
+    for (const auto& part : model.parts) modules.push_back(part.lock());
+  }
+  std::erase(modules, nullptr);
+  return modules;
 }
 
 std::vector<std::shared_ptr<Bucket>> DataParallel::buckets_of(const torch::nn::Module& model) const {
@@ -114,10 +129,8 @@ Reduction::Pace DataParallel::pace_for(std::span<const std::shared_ptr<Bucket>> 
   return sharding_.shards_gradients() ? Reduction::Pace::kOneAtATime : Reduction::Pace::kOverlapped;
 }
 
-BackwardFacts DataParallel::backward(const at::Tensor& loss, BackwardFacts own, bool sync, const Call& call,
-                                     const std::function<void()>& run_autograd) {
-  // One rank of several may have nothing to learn from in a step.
-  own.has_graph = loss.requires_grad();
+BackwardFacts DataParallel::backward(const BackwardPass& pass, BackwardFacts own, bool sync, const Call& call) {
+  own.has_graph = pass.has_graph;
   const bool syncs_ranks = sync && mesh_.data->size() > 1;
   if (!own.has_graph && mesh_.data->size() == 1) throw_no_graph();
   if (in_backward_.exchange(true)) throw UsageError("[backward] Another fabric.backward is still running.");
@@ -141,8 +154,8 @@ BackwardFacts DataParallel::backward(const at::Tensor& loss, BackwardFacts own, 
     Reduction reduction(mesh_, buckets, call, pace_for(buckets));
     reduction_ = &reduction;
     try {
-      reduction.start(loss);
-      if (own.has_graph) run_autograd();
+      reduction.start(pass.due);
+      if (own.has_graph) pass.run();
       if (residency_) residency_->require_no_stray_reads();
       if (syncs_ranks) buffers = synced_buffers();
       if (buffers) own.next_transfers = mix(own.next_transfers.value_or(0), fingerprint_of_forms(*buffers));
@@ -153,7 +166,7 @@ BackwardFacts DataParallel::backward(const at::Tensor& loss, BackwardFacts own, 
     }
     if (!all.has_graph) throw_no_graph();
   } else if (own.has_graph) {
-    run_autograd();
+    pass.run();
   }
   if (!sync) return all;
   for (const auto& bucket : buckets) {

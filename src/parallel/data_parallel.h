@@ -16,6 +16,15 @@
 
 namespace heddle {
 
+/// What computes the gradients: autograd, or a plan.
+struct BackwardPass {
+  /// One rank of several may have nothing to learn from in a step.
+  bool has_graph;
+  /// As `parameters_in_backward_order`.
+  c10::function_ref<std::vector<const Parameter*>()> due;
+  c10::function_ref<void()> run;
+};
+
 /// A job's models, and the backward pass that keeps them in step on all ranks.
 /// A model is part of it for as long as the program holds the model or an optimizer of its parameters.
 class DataParallel final : GradientListener {
@@ -48,13 +57,14 @@ class DataParallel final : GradientListener {
   [[nodiscard]] std::shared_ptr<Parameter> find(const at::Tensor& tensor) const;
   [[nodiscard]] std::vector<at::Tensor> parameters();
   std::vector<std::shared_ptr<Bucket>> live_buckets();
+  /// The models and the modules that were in them at setup, each before its children.
+  [[nodiscard]] std::vector<std::shared_ptr<torch::nn::Module>> modules() const;
   /// The distinct buckets of a model's parameters.
   [[nodiscard]] std::vector<std::shared_ptr<Bucket>> buckets_of(const torch::nn::Module& model) const;
 
-  /// Calls `run_autograd`, which must run the backward pass of `loss`. Collective, if `sync` or gradients are sharded.
+  /// Runs the pass. Collective, if `sync` or gradients are sharded.
   /// If it is collective, it returns the facts of all data ranks, and otherwise `own`. It fills in `has_graph` itself.
-  BackwardFacts backward(const at::Tensor& loss, BackwardFacts own, bool sync, const Call& call,
-                         const std::function<void()>& run_autograd);
+  BackwardFacts backward(const BackwardPass& pass, BackwardFacts own, bool sync, const Call& call);
 
  private:
   struct Model {
@@ -63,6 +73,7 @@ class DataParallel final : GradientListener {
     std::size_t bucket_bytes;
     bool syncs_buffers;
     std::vector<std::shared_ptr<Bucket>> buckets;
+    std::vector<std::weak_ptr<torch::nn::Module>> parts;
   };
 
   void on_gradient(Parameter& parameter) override;

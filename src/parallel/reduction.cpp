@@ -34,6 +34,16 @@ bool skips(const Parameter& parameter) {
 
 }  // namespace
 
+std::vector<const Parameter*> parameters_in_backward_order(const at::Tensor& loss) {
+  std::vector<GraphLeaf> leaves = leaves_of(loss);
+  std::ranges::sort(leaves, std::greater(), &GraphLeaf::first_use);
+  std::vector<const Parameter*> parameters;
+  for (const GraphLeaf& leaf : leaves) {
+    if (const Parameter* parameter = Parameter::of(leaf.tensor)) parameters.push_back(parameter);
+  }
+  return parameters;
+}
+
 Reduction::Reduction(const Mesh& mesh, std::span<const std::shared_ptr<Bucket>> buckets, const Call& call, Pace pace)
     : data_(*mesh.data), scheduler_(*mesh.scheduler), pace_(pace) {
   std::size_t bytes = 0;
@@ -50,16 +60,13 @@ Reduction::Reduction(const Mesh& mesh, std::span<const std::shared_ptr<Bucket>> 
            call.site};
 }
 
-void Reduction::start(const at::Tensor& loss) {
+void Reduction::start(c10::function_ref<std::vector<const Parameter*>()> due) {
   if (pace_ == Pace::kAtTheEnd) return;
-  std::vector<GraphLeaf> leaves = leaves_of(loss);
-  std::ranges::sort(leaves, std::greater(), &GraphLeaf::first_use);
   // A bucket's turn is when its last gradient is due here; 0 if this rank has nothing for it.
   const at::Tensor turns = at::zeros({static_cast<std::int64_t>(slots_.size())}, at::kInt);
   std::int32_t turn = 0;
-  for (const GraphLeaf& leaf : leaves) {
-    const Parameter* parameter = Parameter::of(leaf.tensor);
-    if (parameter == nullptr || skips(*parameter)) continue;
+  for (const Parameter* parameter : due()) {
+    if (skips(*parameter)) continue;
     const std::size_t slot = parameter->bucket->slot;
     if (slot >= slots_.size() || slots_[slot].bucket.get() != parameter->bucket) continue;  // another job's
     ++slots_[slot].awaited;

@@ -24,6 +24,9 @@ struct BackwardFacts {
   std::int64_t replica_check = 0;
 };
 
+/// The set-up parameters that backward from `loss` will reach, in the order in which their gradients are complete.
+std::vector<const Parameter*> parameters_in_backward_order(const at::Tensor& loss);
+
 /// One backward pass whose gradients are averaged across ranks.
 ///
 /// Each rank reads from its graph which buckets it will fill, and in what order. The ranks merge these into one order,
@@ -43,7 +46,8 @@ class Reduction {
   Reduction& operator=(const Reduction&) = delete;
   ~Reduction() = default;
 
-  void start(const at::Tensor& loss);
+  /// `due` gives the parameters in backward order, and is called only if that matters.
+  void start(c10::function_ref<std::vector<const Parameter*>()> due);
   void on_gradient(Parameter& parameter);
   /// Takes this rank's facts, and returns those of all.
   BackwardFacts finish(const BackwardFacts& own);

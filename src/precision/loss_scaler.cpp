@@ -46,7 +46,8 @@ void LossScaler::restore(const Progress& progress) {
   scale_exhausted_.reset();
 }
 
-void LossScaler::backward(const at::Tensor& loss, bool retain_graph, std::span<const at::Tensor> parameters) const {
+void LossScaler::backward(const at::Tensor& loss, std::span<const at::Tensor> parameters,
+                          c10::function_ref<void(const at::Tensor&)> run) const {
   const auto unscale = [inverse = scale_.reciprocal()](const at::Tensor& scaled) {
     // fp16 itself cannot hold the inverse.
     const at::Tensor wide = scaled.to(c10::promoteTypes(scaled.scalar_type(), at::kFloat));
@@ -58,7 +59,7 @@ void LossScaler::backward(const at::Tensor& loss, bool retain_graph, std::span<c
   for (const at::Tensor& parameter : parameters) {
     if (parameter.requires_grad()) unscale_at(accumulator_of(parameter));
   }
-  loss.backward(scale_.to(loss.options()).reshape(loss.sizes()), retain_graph);
+  run(scale_.to(loss.options()).reshape(loss.sizes()));
 }
 
 void LossScaler::note_step(const at::Tensor& overflowed) {

@@ -30,8 +30,10 @@ class LossScaler {
   [[nodiscard]] Progress progress() const;
   void restore(const Progress& progress);
 
-  /// Runs a scaled backward pass. `parameters` adds the leaves that a nested pass might reach.
-  void backward(const at::Tensor& loss, bool retain_graph, std::span<const at::Tensor> parameters) const;
+  /// Has `run` start a backward pass from the gradient that it is given, the scale. `parameters` adds the leaves that a
+  /// nested pass might reach.
+  void backward(const at::Tensor& loss, std::span<const at::Tensor> parameters,
+                c10::function_ref<void(const at::Tensor&)> run) const;
 
   /// Notes an optimizer's step, with a bool scalar. On the CPU it throws if overflows have no prospect of ending.
   void note_step(const at::Tensor& overflowed);

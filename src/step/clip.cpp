@@ -96,6 +96,12 @@ at::Tensor clip(const OptimizedSet& parameters, const ClipOptions& options, Call
   return norm;
 }
 
+at::Tensor run_clip(detail::Runtime& job, const OptimizedSet& parameters, const ClipOptions& options, CallSite site) {
+  const auto turn = job.take_turn();
+  const TimedPhase timed(job.timeline(), Phase::kOptimizer);
+  return clip(parameters, options, site);
+}
+
 void require_undivided_gradients_agree(const OptimizedSet& parameters) {
   const Mesh& mesh = parameters.models().mesh();
   if (mesh.tensor->size() == 1) return;

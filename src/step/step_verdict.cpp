@@ -18,10 +18,20 @@ StepVerdict::StepVerdict(const JobConfig& config, DataParallel& models, c10::Dev
   if (policy_of(config.precision).scales_loss) scaler_.emplace(config.loss_scaling, device);
 }
 
-std::shared_ptr<StepVerdict::Entry> StepVerdict::add_optimizer() {
+std::shared_ptr<StepVerdict::Entry> StepVerdict::add_optimizer(const torch::optim::Optimizer& optimizer) {
   auto entry = std::make_shared<Entry>(Entry{OptimizedSet(models_, device_), DeviceFlag(device_), DeviceFlag(device_)});
+  entry->optimizer = &optimizer;
+  entry->number = optimizers_added_++;
   entries_.push_back(entry);
   return entry;
+}
+
+std::vector<std::shared_ptr<const StepVerdict::Entry>> StepVerdict::optimizers() const {
+  std::vector<std::shared_ptr<const Entry>> live;
+  for (const auto& entry : entries_) {
+    if (auto held = entry.lock()) live.push_back(std::move(held));
+  }
+  return live;
 }
 
 void StepVerdict::reconsider(Entry& entry) {

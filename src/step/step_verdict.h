@@ -28,12 +28,16 @@ class StepVerdict {
     bool awaits_step = false;
     /// The gradients were not all zero when the host raised `non_finite`, so zeros mean that they were discarded.
     bool had_gradients = false;
+    const torch::optim::Optimizer* optimizer = nullptr;
+    /// Counts the job's optimizers.
+    std::int64_t number = 0;
   };
 
   StepVerdict(const JobConfig& config, DataParallel& models, c10::Device device);
 
   /// The verdict keeps an entry up to date for as long as the caller holds it.
-  std::shared_ptr<Entry> add_optimizer();
+  std::shared_ptr<Entry> add_optimizer(const torch::optim::Optimizer& optimizer);
+  [[nodiscard]] std::vector<std::shared_ptr<const Entry>> optimizers() const;
   /// After the entry's parameters have changed. Collective.
   void reconsider(Entry& entry);
 
@@ -62,6 +66,7 @@ class StepVerdict {
   std::optional<LossScaler> scaler_;
   LossMonitor losses_;
   std::vector<std::weak_ptr<Entry>> entries_;
+  std::int64_t optimizers_added_ = 0;
   std::uint64_t accumulated_versions_ = 0;  // of all gradients, after the last pass that was not synced
 };
 

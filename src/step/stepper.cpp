@@ -12,6 +12,7 @@
 #include "optim/step_counts.h"
 #include "optim/stock_optimizers.h"
 #include "step/clip.h"
+#include "step/compile/trace.h"
 #include "step/runtime.h"
 #include "step/sharded_step.h"
 
@@ -144,7 +145,7 @@ Stepper::Stepper(const std::shared_ptr<Runtime>& runtime, torch::optim::Optimize
                  const std::type_info& type, OptimizerOptions options) {
   const bool elementwise = is_stock_elementwise(type) || (options.elementwise && !is_lbfgs(optimizer));
   state_ = std::make_unique<State>(State{.runtime = runtime,
-                                         .verdict = runtime->verdict.add_optimizer(),
+                                         .verdict = runtime->verdict.add_optimizer(optimizer),
                                          .fused_step = fused_step_for(type, runtime->models.optimizer_device()),
                                          .elementwise = elementwise,
                                          .stock = find_stock_optimizer(type),
@@ -161,9 +162,18 @@ Stepper::Stepper(Stepper&&) noexcept = default;
 Stepper& Stepper::operator=(Stepper&&) noexcept = default;
 Stepper::~Stepper() = default;
 
+void Stepper::follow(const torch::optim::Optimizer& optimizer) noexcept {
+  if (state_) state_->verdict->optimizer = &optimizer;
+}
+
 torch::Tensor Stepper::step(torch::optim::Optimizer& optimizer, const Closure& closure,
                             const std::function<torch::Tensor(Closure)>& own_step) try {
   State& state = *state_;
+  if (compile::Trace* trace = compile::Trace::of(*state.runtime)) {
+    if (closure) refuse_if_recorded("gives an optimizer a closure");
+    trace->step(optimizer, state.verdict->number);
+    return {};
+  }
   const TimedPhase timed(state.runtime->timeline(), Phase::kOptimizer);
   ++state.steps_attempted;
   state.verdict->last_step_skipped.lower();
@@ -212,7 +222,10 @@ torch::Tensor Stepper::step(torch::optim::Optimizer& optimizer, const Closure& c
   throw;
 }
 
-bool Stepper::step_was_skipped() const { return state_->verdict->last_step_skipped.read(); }
+bool Stepper::step_was_skipped() const {
+  refuse_if_recorded("asks step_was_skipped");
+  return state_->verdict->last_step_skipped.read();
+}
 
 std::int64_t Stepper::steps_attempted() const { return state_->steps_attempted; }
 

@@ -82,10 +82,20 @@ consteval bool is_tensor_tree() {
 }
 
 /// Calls `visitor.tensor` on every defined tensor, `visitor.plain` on every number, enum and string, and
-/// `visitor.key` before each entry of a map. Equal trees are walked in the same order in every process.
+/// `visitor.key` before each entry of a map. If it has a `length`, that is told how many parts each thing has that
+/// could have had another number of them. Equal trees are walked in the same order in every process.
 template <class T, class Visitor>
 void visit_leaves(T& tree, Visitor& visitor) {
   const auto visit_all = [&](auto&... parts) { (visit_leaves(parts, visitor), ...); };
+  if constexpr (requires { visitor.length(0); }) {
+    if constexpr (std::same_as<T, at::Tensor>) {
+      visitor.length(tree.defined() ? 1 : 0);
+    } else if constexpr (kIsInstance<T, std::optional>) {
+      visitor.length(tree ? 1 : 0);
+    } else if constexpr (std::ranges::range<T> && !PlainLeaf<T> && !NamesItsTensors<T>) {
+      visitor.length(std::ranges::distance(tree));
+    }
+  }
   if constexpr (std::same_as<T, at::Tensor>) {
     if (tree.defined()) visitor.tensor(tree);
   } else if constexpr (PlainLeaf<T>) {
@@ -95,6 +105,10 @@ void visit_leaves(T& tree, Visitor& visitor) {
     static_assert([]<class... Parts>(std::tuple<Parts...>*) { return (std::is_lvalue_reference_v<Parts> && ...); }(
                       static_cast<decltype(parts)*>(nullptr)),
                   "tensors(value) must return references: use std::tie, not std::make_tuple.");
+    if constexpr (requires { visitor.unnamed_fields(); }) {
+      const auto named_bytes = std::apply([](const auto&... part) { return (sizeof(part) + ... + 0); }, parts);
+      if (sizeof(T) >= named_bytes + alignof(T)) visitor.unnamed_fields();
+    }
     std::apply(visit_all, parts);
   } else if constexpr (PackedSequenceLike<T>) {
     // The batch sizes must stay on the CPU.

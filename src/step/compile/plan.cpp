@@ -1,0 +1,85 @@
+#include "step/compile/plan.h"
+
+#include <heddle/error.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "base/text.h"
+#include "graph/text.h"
+
+namespace heddle::compile {
+
+Plan::Plan(DryRun dry, graph::Runner runner)
+    : runner_(std::move(runner)),
+      lines_(graph::lines_of(runner_.graph())),
+      writes_argument_(std::move(dry.recording.writes_argument)),
+      generators_(std::move(dry.recording.generators)),
+      owners_(std::move(dry.recording.owners)),
+      result_form_(std::move(dry.result_form)),
+      skeleton_(std::move(dry.skeleton)) {
+  const graph::Graph& graph = runner_.graph();
+  for (std::size_t index = 0; index < dry.recording.captures.size(); ++index) {
+    const graph::Value& value = graph.values[graph.inputs[writes_argument_.size() + index]];
+    captured_.push_back(
+        {std::move(dry.recording.captures[index]), dry.recording.undo_log.is_written(index), value.constant.defined()});
+  }
+}
+
+std::optional<std::vector<at::Tensor>> Plan::bind(std::vector<at::Tensor> arguments) const {
+  if (std::ranges::any_of(owners_, &std::weak_ptr<void>::expired)) return std::nullopt;
+  arguments.reserve(arguments.size() + captured_.size());
+  for (const Captured& each : captured_) {
+    arguments.push_back(each.is_constant ? at::Tensor() : each.capture.find());
+    if (!each.is_constant && !arguments.back().defined()) return std::nullopt;
+  }
+  return arguments;
+}
+
+detail::PlanOutcome Plan::run(std::vector<at::Tensor> inputs) const {
+  // So that backward through an older graph notices, as it would after the function itself.
+  for (std::size_t i = 0; i < writes_argument_.size(); ++i) {
+    if (writes_argument_[i] && !inputs[i].is_inference()) bump_version(inputs[i]);
+  }
+  for (const Captured& each : captured_) {
+    if (each.is_written) each.capture.bump_versions();
+  }
+  std::vector<at::Tensor> outputs = runner_.run(std::move(inputs));
+  return {std::move(outputs), skeleton_};
+}
+
+void Plan::require_same_as(const Plan& later, const std::string& function) const {
+  const auto refuse = [&](const auto&... parts) {
+    throw UsageError(
+        concat("[compile] ", function, " has changed since it was recorded: ", parts...,
+               "\nA plan fixes captured numbers and branches, so recent calls may have used the old one. Pass "
+               "what changes as a tensor argument, or update a captured tensor in place."));
+  };
+  // The first line lists the captures, so any other says more.
+  const auto [before, now] =
+      std::mismatch(lines_.begin() + 1, lines_.end(), later.lines_.begin() + 1, later.lines_.end());
+  if (before != lines_.end() && now != later.lines_.end()) refuse("it ran\n  ", *before, "\nand now runs\n  ", *now);
+  for (std::size_t index = 0; index < captured_.size(); ++index) {
+    const Captured& own = captured_[index];
+    if (own.is_constant) continue;
+    if (index < later.captured_.size() && own.capture.storage() == later.captured_[index].capture.storage() &&
+        own.capture.origin() == later.captured_[index].capture.origin())
+      continue;
+    const graph::Layout& layout = own.capture.layout();
+    refuse("it now captures another tensor ", layout.dtype, c10::IntArrayRef(layout.sizes), ".");
+  }
+  const auto object_of = [](const std::weak_ptr<void>& owner) { return owner.lock(); };
+  if (!std::ranges::equal(owners_, later.owners_, {}, object_of, object_of))
+    refuse("it now calls another scheduler or RunningMean.");
+  if (generators_ != later.generators_) refuse("it now draws from another generator.");
+  if (result_form_ != later.result_form_) refuse("its result now has other numbers, strings or lengths.");
+}
+
+std::string Plan::text() const {
+  const auto operators =
+      std::ranges::count_if(runner_.graph().nodes, [](const graph::Node& node) { return node.op.has_value(); });
+  return concat(join(lines_, "\n"), "\n", operators, " operators, none fused, whose results take at most ",
+                runner_.peak_bytes(), " bytes at a time.\n");
+}
+
+}  // namespace heddle::compile
