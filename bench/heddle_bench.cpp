@@ -51,21 +51,30 @@ double unix_time() {
   }
 }
 
+using Step = std::function<torch::Tensor(const Samples&)>;
+
+template <class Model, class Backward>
+auto step_of(Model& model, torch::optim::Optimizer& optimizer, Backward backward) {
+  return [&model, &optimizer, backward](const Samples& batch) {
+    optimizer.zero_grad();
+    auto loss = torch::nn::functional::cross_entropy(model->forward(batch.data).flatten(0, -2), batch.target.flatten());
+    backward(loss);
+    optimizer.step();
+    return loss;
+  };
+}
+
 /// A step is all that the loop does: load a batch, forward, backward, reduce and update. Its time is the median over
 /// the epochs, less the first, which warms up. With no number of epochs, it takes turns.
-template <class Model, class Loader, class Backward>
-Result time_training(Model& model, torch::optim::Optimizer& optimizer, Loader& loader, std::optional<int> epochs,
-                     const Backward& backward) {
+template <class Model, class Loader>
+Result time_training(Model& model, Loader& loader, std::optional<int> epochs, const Step& step) {
   Result result;
   const auto time_epoch = [&] {
     const auto start = std::chrono::steady_clock::now();
     int steps = 0;
     torch::Tensor loss;
     for (auto& batch : *loader) {
-      optimizer.zero_grad();
-      loss = torch::nn::functional::cross_entropy(model->forward(batch.data).flatten(0, -2), batch.target.flatten());
-      backward(loss);
-      optimizer.step();
+      loss = step(batch);
       if (result.first_step_at == 0) result.first_step_at = unix_time();
       ++steps;
     }
@@ -95,19 +104,21 @@ Result run_plain(const Workload& workload) {
   auto loader = torch::data::make_data_loader(row_by_row(make_samples(workload, 1)), workload.batch_size);
   const auto run = [&](auto model) {
     torch::optim::Adam optimizer(model->parameters(), kLearningRate);
-    return time_training(model, optimizer, loader, workload.epochs, [](const auto& loss) { loss.backward(); });
+    return time_training(model, loader, workload.epochs,
+                         step_of(model, optimizer, [](const auto& loss) { loss.backward(); }));
   };
   return std::visit(run, workload.network());
 }
 
-Result run_heddle(heddle::Fabric& fabric, const Workload& workload, bool by_rows) {
+Result run_heddle(heddle::Fabric& fabric, const Workload& workload, bool by_rows, bool compiles) {
   const Samples samples = make_samples(workload, fabric.world_size());
   auto loader = by_rows ? fabric.setup_dataloader(row_by_row(samples), workload.batch_size)
                         : fabric.setup_dataloader(heddle::TensorDataset(samples), workload.batch_size);
   const auto run = [&](const auto& network) {
     auto model = fabric.setup(network);
     auto optimizer = fabric.setup(torch::optim::Adam(model->parameters(), kLearningRate));
-    return time_training(model, optimizer, loader, workload.epochs, [&](const auto& loss) { fabric.backward(loss); });
+    const Step step = step_of(model, optimizer, [&](const auto& loss) { fabric.backward(loss); });
+    return time_training(model, loader, workload.epochs, compiles ? fabric.compile(step, {.strict = true}) : step);
   };
   Result result = std::visit(run, workload.network());
   result.peak_rss_mb = fabric.all_reduce(result.peak_rss_mb, heddle::Reduce::kMax);
@@ -138,6 +149,7 @@ int main(int argc, char** argv) try {
   std::vector<std::string> names;
   bool plain = false;
   bool by_rows = false;
+  bool compiles = false;
   bool counts_flops = false;
   heddle::Options options;
   CLI::App app("Times training steps and prints a line of JSON per workload.");
@@ -146,6 +158,7 @@ int main(int argc, char** argv) try {
   app.add_flag("--plain", plain, "Leave Heddle out: stock Adam and make_data_loader, in fp32 on the CPU")
       ->excludes("--accelerator", "--devices", "--strategy", "--precision");
   app.add_flag("--by-rows", by_rows, "Stack each batch from its samples, as the plain loop does");
+  app.add_flag("--compile", compiles, "Run the step through fabric.compile")->excludes("--plain");
   app.add_flag("--flops", counts_flops, "Only print the arithmetic of one step, a number per line");
   app.add_flag_callback(
          "--turns",
@@ -167,7 +180,8 @@ int main(int argc, char** argv) try {
   }
   auto fabric = heddle::launch(options);
   for (const auto& name : names) {
-    bench::print(fabric.out(), name, fabric.world_size(), bench::run_heddle(fabric, workloads.at(name), by_rows));
+    bench::print(fabric.out(), name, fabric.world_size(),
+                 bench::run_heddle(fabric, workloads.at(name), by_rows, compiles));
   }
 } catch (const std::exception& error) {
   std::cerr << "heddle_bench: " << error.what() << '\n';

@@ -1,4 +1,4 @@
-"""Measures the gain from each optimisation, what Heddle adds, all-reduce by size, and growth with the model and the data."""
+"""Measures the gain from each optimisation and from compile, overheads, all-reduce by size, and growth."""
 
 import argparse
 import json
@@ -29,6 +29,17 @@ def gains_table(binary: Path, workloads: list[str], tunings: list[str], turns: i
         ratios = {name: statistics.median(map(operator.truediv, each, own)) for name, each in times.items()}
         body.append({"": workload} | {name: f"{ratio:.2f}x" for name, ratio in ratios.items()})
     return report.markdown(f"Time of a step without each, on 1 rank: the median of {turns} turns", body)
+
+
+def compile_table(binary: Path, workloads: list[str], turns: int) -> str:
+    body = []
+    for workload in workloads:
+        written = [str(binary), "--turns", workload]
+        times = take_turns({"As written": written, "Compiled": [*written, "--compile"]}, turns)
+        ratio = statistics.median(map(operator.truediv, times["As written"], times["Compiled"]))
+        medians = {name: f"{statistics.median(each):.3g}" for name, each in times.items()}
+        body.append({"": workload} | medians | {"Gain": f"{ratio:.2f}x"})
+    return report.markdown(f"Milliseconds per step with `fabric.compile`, on 1 rank: the median of {turns} turns", body)
 
 
 def overhead(binary: Path, setting: str, *arguments: str) -> dict[str, float]:
@@ -100,6 +111,7 @@ def main() -> None:
     binary = args.binary.resolve()
     tables = [
         gains_table(binary, args.workloads, args.tunings, args.turns),
+        compile_table(binary, args.workloads, args.turns),
         drift_table(binary, args.workloads),
         shapes_table(binary),
         all_reduce_table(binary),
