@@ -72,16 +72,24 @@ void Relay::take_in(const Message& message, Peer& from) {
 }
 
 void Relay::judge(const Peer& peer) {
+  const std::chrono::milliseconds limit = board_.watchdog();
   if (peer.link.is_closed()) {
     // A leader stays until every rank has left.
     if (board_.failure() || board_.ranks_still_running().empty()) return;
+    // A stopped leader is ended by its own host, whose count of the time may be a little ahead of this one.
+    const bool was_stopped =
+        limit > 0s && !peer.has_debugger && peer.silence > std::max(kJustHeard, (limit * 19 / 20) - kJustHeard);
+    if (was_stopped) return report_silence(peer);
     board_.report({1, board_.name_of(peer.rank) + " died: it crashed or was killed"});
     return;
   }
   if (peer.silence <= kJustHeard) return;
   if (peer.has_debugger) return board_.set_state(peer.rank, ProcessState::kHeldByDebugger);
   board_.set_state(peer.rank, ProcessState::kStopped);
-  if (board_.watchdog() == 0s || peer.silence < board_.watchdog() || board_.failure()) return;
+  if (limit > 0s && peer.silence >= limit && !board_.failure()) report_silence(peer);
+}
+
+void Relay::report_silence(const Peer& peer) {
   board_.report(
       {1, concat(board_.name_of(peer.rank), " has been silent for ", board_.watchdog().count(),
                  " s (the watchdog option): it is stopped, or its host is down or cut off.", list_waits(board_))});

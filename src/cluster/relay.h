@@ -39,6 +39,7 @@ class Relay {
   void send_news();
   void take_in(const Message& message, Peer& from);
   void judge(const Peer& peer);
+  void report_silence(const Peer& peer);
 
   JobBoard& board_;
   std::vector<Peer> peers_;

@@ -187,6 +187,8 @@ void WaitMonitor::warn() const {
 std::string WaitMonitor::explain(const NetworkError& error) {
   for (const auto start = Clock::now(); Clock::now() - start < kNewsDelay; std::this_thread::sleep_for(10ms)) {
     if (auto reason = why_not_all_are_coming(members_)) return std::move(*reason);
+    // A member that gives the group up closes its connections, and may live on.
+    if (auto cause = board_.bulletins().find(failure_key_)) return std::move(*cause);
   }
   // The ranks on this host that wait for this one would not hear of it otherwise.
   std::string text = concat(board_.name_of(board_.own_rank()), " lost a connection to another rank: ", error.what());
