@@ -54,7 +54,7 @@ check_wheel() {
   echo "$report"
   grep -q '^NCCL  *built in' <<<"$report" || die "the build against torch $1 has no NCCL."
   (cd "$root" && "$tools/python" scripts/tidy.py --tools "$tools" --build "$build_dir" --libtorch "$libtorch" \
-    --cache "$cache_dir/tidy" src/comm/nccl/present.cpp)
+    --cache "$cache_dir/tidy" src/comm/nccl/present.cpp src/device/cuda_graph/present.cpp)
   [[ $2 != all ]] || run_tests
 }
 

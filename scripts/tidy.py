@@ -24,7 +24,11 @@ INCLUDE = re.compile(r'^\s*#\s*include\s*[<"]([^>"]+)[>"]', re.MULTILINE)
 LIBTORCH_INCLUDE = re.compile(r"^\s*#\s*include\s*<(ATen|c10|torch)/", re.MULTILINE)
 USING_DECLARATION = re.compile(r"^\s*using ([\w:]*::[\w:, ]+);", re.MULTILINE)
 # These need the headers of another system, so they are checked only with a build that compiles them.
-FOREIGN = (Path("src/comm/nccl/present.cpp"), Path("src/os/platform_macos.cpp"))
+FOREIGN = (
+    Path("src/comm/nccl/present.cpp"),
+    Path("src/device/cuda_graph/present.cpp"),
+    Path("src/os/platform_macos.cpp"),
+)
 
 
 def digest(parts: Iterable[str]) -> str:

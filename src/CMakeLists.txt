@@ -7,19 +7,27 @@ if(APPLE)
 endif()
 
 heddle_find_nccl_headers(nccl_includes)
+set(unused present.cpp)
 if(nccl_includes)
+  set(unused absent.cpp)
   list(TRANSFORM nccl_includes PREPEND -isystem)
   heddle_unit(heddle nccl comm/nccl/present.cpp PLAIN OPTIONS -DUSE_C10D_NCCL ${nccl_includes})
-  set_property(TARGET heddle APPEND PROPERTY HEDDLE_TAKEN ${CMAKE_CURRENT_SOURCE_DIR}/comm/nccl/absent.cpp)
-else()
-  set_property(TARGET heddle APPEND PROPERTY HEDDLE_TAKEN ${CMAKE_CURRENT_SOURCE_DIR}/comm/nccl/present.cpp)
+  heddle_unit(heddle cuda_graph device/cuda_graph/present.cpp PLAIN OPTIONS ${nccl_includes})
 endif()
+foreach(folder comm/nccl device/cuda_graph)
+  set_property(TARGET heddle APPEND PROPERTY HEDDLE_TAKEN ${CMAKE_CURRENT_SOURCE_DIR}/${folder}/${unused})
+endforeach()
 
 # The hot loops that are Heddle's own. GCC vectorises them only at -O3.
 set(vectorise $<$<NOT:$<CONFIG:Debug>>:-O3>)
 heddle_unit(heddle loops comm/combine.cpp checkpoint/value_check.cpp PLAIN OPTIONS ${vectorise})
-heddle_unit(heddle kernels cpu/batch_norm.cpp cpu/patches.cpp cpu/product_panel.cpp cpu/transpose.cpp optim/cpu_adam.cpp
-            PLAIN OPTIONS ${vectorise} -fno-math-errno -ffp-contract=off)
+# Without contraction, a result does not depend on the width of the vectors.
+set(exact ${vectorise} -fno-math-errno -fno-trapping-math -ffp-contract=off)
+heddle_unit(heddle kernels cpu/batch_norm.cpp cpu/max_pool.cpp cpu/patches.cpp PLAIN OPTIONS ${exact})
+heddle_unit(heddle arrays cpu/column_sums.cpp cpu/direct_convolution.cpp cpu/loop.cpp cpu/loop_worker.cpp
+            cpu/matrix_product.cpp cpu/small_losses.cpp cpu/transpose.cpp cpu/winograd.cpp optim/cpu_adam.cpp
+            PLAIN OPTIONS ${exact})
+heddle_unit(heddle tiles cpu/product_block.cpp PLAIN OPTIONS ${vectorise} -ffp-contract=fast)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2 -mavx2)
 endif()
@@ -39,6 +47,7 @@ endforeach()
 
 heddle_unit(heddle comm comm/*.cpp OPTIONS -I${CMAKE_CURRENT_SOURCE_DIR}/comm/gloo_shim)
 heddle_unit(heddle compile step/compile/*.cpp)
+heddle_unit(heddle passes graph/passes/*.cpp)
 foreach(folder checkpoint compat cpu data device fabric graph logging optim parallel precision state step)
   heddle_unit(heddle ${folder} ${folder}/*.cpp)
 endforeach()

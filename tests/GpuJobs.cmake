@@ -20,9 +20,10 @@ function(heddle_gpu_job stage name tests)
   set_tests_properties(gpu.${stage}.${name} PROPERTIES LABELS gpu.${stage} FAIL_REGULAR_EXPRESSION "built without NCCL")
 endfunction()
 
-# With the benchmark's limit and two minutes to build, these limits add up to eight minutes.
+# With the benchmark's limit and two minutes to build, these limits add up to nine minutes.
 heddle_gpu_job(parity ddp.1 "Parity.*:Precisions.*:Transformers.*" LIMIT 60)
-heddle_gpu_job(nccl ddp.2 "Parity.*" --strategy=ddp ${nccl} LIMIT 60)
+heddle_gpu_job(parity compiled.1 "DeviceGraphs.*:CompiledSteps.*" LIMIT 60)
+heddle_gpu_job(nccl ddp.2 "Parity.*:CompiledSteps.Take*" --strategy=ddp ${nccl} LIMIT 60)
 heddle_gpu_job(nccl fsdp.2 "Parity.*" --strategy=fsdp ${nccl} LIMIT 90)
 
 heddle_gpu_job(rest ddp.1 "")

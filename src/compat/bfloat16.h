@@ -8,5 +8,6 @@ namespace heddle {
 [[gnu::always_inline]] inline void store_rounded(c10::BFloat16& to, float value) {
   to.x = c10::detail::round_to_nearest_even(value);
 }
+[[gnu::always_inline]] inline void store_rounded(float& to, float value) { to = value; }
 
 }  // namespace heddle

@@ -6,6 +6,7 @@
 #include <ATen/ops/_fused_sgd_ops.h>
 #include <ATen/ops/_has_compatible_shallow_copy_type_ops.h>
 #include <ATen/ops/_indices_ops.h>
+#include <ATen/ops/_lazy_clone_ops.h>
 #include <ATen/ops/_to_copy_ops.h>
 #include <ATen/ops/_unsafe_view_ops.h>
 #include <ATen/ops/_values_ops.h>
@@ -103,6 +104,17 @@ bool only_computes_results(const c10::OperatorHandle& op) {
   const c10::FunctionSchema& schema = op.schema();
   return schema.getNamespace() == "aten" && !schema.returns().empty() && !schema.is_mutable() &&
          !draws_random_numbers(op) && std::ranges::none_of(schema.arguments(), is_running_statistic);
+}
+
+bool is_pointwise(const c10::OperatorHandle& op) { return op.hasTag(at::Tag::pointwise); }
+
+bool has_out_argument(const c10::FunctionSchema& schema) {
+  return std::ranges::any_of(schema.arguments(), &c10::Argument::is_out);
+}
+
+bool may_depend_on_storage(const c10::FunctionSchema& schema) {
+  return schema.getNamespace() != "aten" || schema.argumentIndexWithName("storage_offset") ||
+         is_one_of<ops::_lazy_clone>(schema);
 }
 
 bool leaves_memory_uninitialised(const c10::FunctionSchema& schema) {

@@ -25,6 +25,10 @@ bool needs_no_values(const c10::FunctionSchema& schema);
 bool only_makes_views(const c10::OperatorHandle& op);
 /// Whether a call whose results are not used may be left out.
 bool only_computes_results(const c10::OperatorHandle& op);
+bool is_pointwise(const c10::OperatorHandle& op);
+bool has_out_argument(const c10::FunctionSchema& schema);
+/// Whether it may keep a tensor, or look at its storage beyond its elements. Any operator but ATen's may.
+bool may_depend_on_storage(const c10::FunctionSchema& schema);
 bool leaves_memory_uninitialised(const c10::FunctionSchema& schema);
 /// `equal` of tensors of different shapes, or of a tensor and itself, by which LibTorch's attention picks a path.
 bool is_decided_by_layouts(const c10::OperatorHandle& op, std::span<const c10::IValue> arguments);

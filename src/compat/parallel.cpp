@@ -8,9 +8,13 @@
 
 namespace heddle {
 
+std::int64_t threads_for(std::int64_t work, std::int64_t least) {
+  const std::int64_t most = work / std::max<std::int64_t>(least, 1);
+  return most < 2 ? 1 : std::min<std::int64_t>(most, at::get_num_threads());
+}
+
 void in_parallel(std::int64_t count, std::int64_t grain, c10::function_ref<void(std::int64_t, std::int64_t)> work) {
-  const std::int64_t most_parts = count / std::max<std::int64_t>(grain, 1);
-  const std::int64_t parts = most_parts < 2 ? 1 : std::min<std::int64_t>(most_parts, at::get_num_threads());
+  const std::int64_t parts = threads_for(count, grain);
   if (parts == 1) return work(0, count);
   // A loop over a tensor of one byte for each part, whose addresses say which parts a thread has got.
   const at::TensorBase bytes = at::detail::empty_cpu({parts}, at::kByte);

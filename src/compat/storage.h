@@ -23,6 +23,9 @@ class WeakStorage {
 at::Tensor tensor_on(c10::Storage storage, c10::ScalarType dtype, c10::IntArrayRef sizes, c10::IntArrayRef strides,
                      std::int64_t offset);
 
+/// Uninitialised.
+c10::Storage storage_on_cpu(std::int64_t bytes);
+
 /// All of a storage, as a vector.
 inline at::Tensor whole_of(const c10::Storage& storage, c10::ScalarType dtype = at::kByte) {
   return tensor_on(storage, dtype, {static_cast<std::int64_t>(storage.nbytes() / c10::elementSize(dtype))}, {1}, 0);
@@ -45,6 +48,11 @@ inline at::Tensor copy_of_wrapped_number(const at::Tensor& number) {
   at::Tensor copy = number.clone();
   copy.unsafeGetTensorImpl()->set_wrapped_number(true);
   return copy;
+}
+
+/// The same memory, without keeping it.
+inline c10::Storage borrow(const c10::Storage& storage) {
+  return {c10::Storage::use_byte_size_t(), storage.nbytes(), c10::DataPtr(storage.mutable_data(), storage.device())};
 }
 
 /// Whether the memory is somebody else's, as after `from_blob`.

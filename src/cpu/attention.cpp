@@ -22,6 +22,8 @@ std::optional<std::tuple<at::Tensor, at::Tensor, at::Tensor>> attention_backward
     const std::optional<at::Tensor>& mask, std::optional<double> given_scale) {
   const c10::ScalarType dtype = query.scalar_type();
   if ((dtype != at::kFloat && dtype != at::kBFloat16) || dropout != 0) return std::nullopt;
+  // In fp32 those tiny products are fast, wherever MKL uses the whole CPU.
+  if (dtype == at::kFloat && !is_in_use(Tuning::kProducts)) return std::nullopt;
   for (const at::Tensor* each : {&query, &key, &value, &output, &gradient}) {
     if (each->dim() != 4 || each->numel() == 0 || each->size(2) >= kLongSequence ||
         each->sizes().slice(0, 2) != query.sizes().slice(0, 2)) {

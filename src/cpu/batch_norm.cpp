@@ -7,12 +7,12 @@
 
 #include <algorithm>
 #include <array>
-#include <cmath>
 #include <numeric>
 
 #include "compat/bfloat16.h"
 #include "compat/parallel.h"
 #include "compat/tensor.h"
+#include "cpu/column_sums.h"
 #include "cpu/kernels.h"
 #include "cpu/reroute.h"
 #include "cpu/vectorised.h"
@@ -51,39 +51,24 @@ struct Sums {
 };
 
 /// Sums `first`, and its product with `second - centre`, down each column.
-template <class T>
-[[gnu::always_inline]] inline void sum_as(Strip strip, const T* first, const T* second, const PerColumn<float>& centre,
-                                          Sums& __restrict sums) {
-  for (std::int64_t at = strip.start; at < strip.rows * strip.row_stride; at += strip.row_stride) {
-    for (std::int64_t i = 0; i < strip.columns; ++i) {
-      const double term = static_cast<float>(first[at + i]);
-      sums.plain[i] += term;
-      sums.products[i] += term * (static_cast<float>(second[at + i]) - centre[i]);
-    }
-  }
-}
-
-HEDDLE_VECTORISED Sums sum(Strip strip, const at::Tensor& first, const at::Tensor& second,
-                           const PerColumn<float>& centre) {
+Sums sum(Strip strip, const at::Tensor& first, const at::Tensor& second, const PerColumn<float>& centre) {
+  const auto start_of = [&](const at::Tensor& tensor) {
+    return static_cast<const std::byte*>(tensor.const_data_ptr()) + (strip.start * tensor.element_size());
+  };
   Sums sums = {};
-  if (first.scalar_type() == at::kFloat) {
-    sum_as(strip, first.const_data_ptr<float>(), second.const_data_ptr<float>(), centre, sums);
-  } else {
-    sum_as(strip, first.const_data_ptr<at::BFloat16>(), second.const_data_ptr<at::BFloat16>(), centre, sums);
-  }
+  add_column_sums({strip.rows, strip.row_stride, strip.columns, first.scalar_type() == at::kBFloat16},
+                  {start_of(first), start_of(second), centre.data()}, sums.plain.data(), sums.products.data());
   return sums;
 }
-
-[[gnu::always_inline]] inline void store(float& to, float value) { to = value; }
-[[gnu::always_inline]] inline void store(at::BFloat16& to, float value) { store_rounded(to, value); }
 
 template <class T>
 [[gnu::always_inline]] inline void blend_as(Strip strip, const Blend& by, const T* first, const T* second,
                                             T* __restrict result) {
   for (std::int64_t at = strip.start; at < strip.rows * strip.row_stride; at += strip.row_stride) {
     for (std::int64_t i = 0; i < strip.columns; ++i) {
-      store(result[at + i], (by.of_first[i] * static_cast<float>(first[at + i])) +
-                                (by.of_second[i] * (static_cast<float>(second[at + i]) - by.centre[i])) + by.offset[i]);
+      store_rounded(result[at + i], (by.of_first[i] * static_cast<float>(first[at + i])) +
+                                        (by.of_second[i] * (static_cast<float>(second[at + i]) - by.centre[i])) +
+                                        by.offset[i]);
     }
   }
 }
@@ -111,8 +96,11 @@ struct Batch {
     });
   }
 
+  [[nodiscard]] double total(const PerColumn<double>& sums, std::int64_t column) const {
+    return std::accumulate(&sums[column], &sums[column] + map, 0.0);
+  }
   [[nodiscard]] double mean(const PerColumn<double>& sums, std::int64_t column) const {
-    return std::accumulate(&sums[column], &sums[column] + map, 0.0) / count();
+    return total(sums, column) / count();
   }
   void spread(PerColumn<float>& values, std::int64_t column, double value) const {
     std::fill_n(&values[column], map, static_cast<float>(value));
@@ -163,18 +151,13 @@ Results forward(const at::Tensor& input, const Optional& weight, const Optional&
     Blend by = {};
     const Sums sums = sum(strip, input, input, by.centre);
     for (std::int64_t column = 0; column < strip.columns; column += batch.map, ++channel) {
-      const double centre = batch.mean(sums.plain, column);
-      const double variance = std::max(batch.mean(sums.products, column) - (centre * centre), 0.0);
-      mean[channel] = static_cast<float>(centre);
-      scale[channel] = variance == 0 && epsilon == 0 ? 0 : static_cast<float>(1 / std::sqrt(variance + epsilon));
-      batch.spread(by.centre, column, centre);
+      const Moments moments(batch.total(sums.plain, column), batch.total(sums.products, column), batch.count());
+      mean[channel] = static_cast<float>(moments.mean);
+      scale[channel] = moments.scale(epsilon);
+      batch.spread(by.centre, column, moments.mean);
       batch.spread(by.of_second, column, scale[channel] * (gain != nullptr ? gain[channel] : 1));
       batch.spread(by.offset, column, shift != nullptr ? shift[channel] : 0);
-      if (mean_so_far == nullptr) continue;
-      const double unbiased = variance * batch.count() / (batch.count() - 1);
-      mean_so_far[channel] = static_cast<float>((momentum * centre) + ((1 - momentum) * mean_so_far[channel]));
-      variance_so_far[channel] =
-          static_cast<float>((momentum * unbiased) + ((1 - momentum) * variance_so_far[channel]));
+      if (mean_so_far != nullptr) moments.blend_into(mean_so_far[channel], variance_so_far[channel], momentum);
     }
     blend(strip, by, input, input, output);
   });

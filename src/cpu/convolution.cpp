@@ -13,24 +13,16 @@ namespace {
 
 using Sizes = c10::SymIntArrayRef;
 
-bool is_plain_stack_of_maps(const at::Tensor& tensor) {
-  return tensor.dim() == 4 && tensor.numel() > 0 && tensor.is_contiguous() &&
-         tensor.suggest_memory_format() == at::MemoryFormat::Contiguous;
-}
-
-std::int64_t positions_of(const Patches& patches) { return patches.output[0] * patches.output[1]; }
-
 // Measured from 1 to 256 samples and 16 to 256 channels, with AVX2 and AVX-512, in fp32 and bf16.
 constexpr std::int64_t kMostColumns = 512;
 
 bool pays_forward(const Patches& patches) {
-  const std::int64_t taps = patches.kernel[0] * patches.kernel[1];
-  return positions_of(patches) <= 4 && patches.samples * positions_of(patches) * taps <= kMostColumns;
+  return patches.positions() <= 4 && patches.samples * patches.positions() * patches.taps() <= kMostColumns;
 }
 
 bool pays_backward(const Patches& patches) {
   const std::int64_t most_positions = is_in_use(Tuning::kProducts) && patches.samples >= 4 ? 16 : 4;
-  return positions_of(patches) <= most_positions && patches.samples * positions_of(patches) <= kMostColumns;
+  return patches.positions() <= most_positions && patches.samples * patches.positions() <= kMostColumns;
 }
 
 /// Empty unless this is a valid 2-D convolution of one group.
@@ -46,21 +38,14 @@ std::optional<Patches> patches_of(const at::Tensor& input, const at::Tensor& wei
     if (each.size() != 1 && each.size() != 2) return std::nullopt;
   }
   const auto pair = [](Sizes sizes) { return Patches::Pair{sizes.front().expect_int(), sizes.back().expect_int()}; };
-  Patches patches{.samples = input.size(0),
-                  .channels = input.size(1),
-                  .input = {input.size(2), input.size(3)},
-                  .kernel = {weight.size(2), weight.size(3)},
-                  .stride = pair(stride),
-                  .padding = pair(padding),
-                  .dilation = pair(dilation)};
-  for (const int axis : {0, 1}) {
-    const std::int64_t reach = (patches.dilation[axis] * (patches.kernel[axis] - 1)) + 1;
-    const std::int64_t slack = patches.input[axis] + (2 * patches.padding[axis]) - reach;
-    if (patches.stride[axis] < 1 || patches.dilation[axis] < 1 || patches.padding[axis] < 0 || slack < 0)
-      return std::nullopt;
-    patches.output[axis] = (slack / patches.stride[axis]) + 1;
-  }
-  return patches;
+  Patches patches{{.samples = input.size(0),
+                   .channels = input.size(1),
+                   .input = {input.size(2), input.size(3)},
+                   .kernel = {weight.size(2), weight.size(3)},
+                   .stride = pair(stride),
+                   .padding = pair(padding),
+                   .dilation = pair(dilation)}};
+  return patches.find_output() ? std::optional(patches) : std::nullopt;
 }
 
 std::optional<at::Tensor> forward(const at::Tensor& input, const at::Tensor& weight,

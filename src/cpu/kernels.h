@@ -10,5 +10,6 @@ void reroute_products();
 void reroute_convolution();
 void reroute_batch_norm();
 void reroute_attention();
+void reroute_max_pool();
 
 }  // namespace heddle

@@ -13,28 +13,19 @@ namespace heddle {
 namespace {
 
 constexpr std::int64_t kLeastMovedPerThread = 1 << 14;  // elements
-constexpr std::int64_t kPadding = -1;
+constexpr std::int64_t kPadding = Patches::kPadding;
 
 /// For each tap and output position, the pixel that the tap meets there.
 std::vector<std::int64_t> pixels_met(const Patches& patches) {
-  const auto place = [&](int axis, std::int64_t tap, std::int64_t position) {
-    const std::int64_t at = (position * patches.stride[axis]) + (tap * patches.dilation[axis]) - patches.padding[axis];
-    return at >= 0 && at < patches.input[axis] ? at : kPadding;
-  };
   std::vector<std::int64_t> pixels;
-  for (std::int64_t tap = 0; tap < patches.kernel[0] * patches.kernel[1]; ++tap) {
-    for (std::int64_t position = 0; position < patches.output[0] * patches.output[1]; ++position) {
-      const std::int64_t y = place(0, tap / patches.kernel[1], position / patches.output[1]);
-      const std::int64_t x = place(1, tap % patches.kernel[1], position % patches.output[1]);
+  for (std::int64_t tap = 0; tap < patches.taps(); ++tap) {
+    for (std::int64_t position = 0; position < patches.positions(); ++position) {
+      const std::int64_t y = patches.pixel_at(0, tap / patches.kernel[1], position / patches.output[1]);
+      const std::int64_t x = patches.pixel_at(1, tap % patches.kernel[1], position % patches.output[1]);
       pixels.push_back(y == kPadding || x == kPadding ? kPadding : (y * patches.input[1]) + x);
     }
   }
   return pixels;
-}
-
-bool meets_each_pixel_once(const Patches& patches) {
-  constexpr Patches::Pair kOnes = {1, 1};
-  return patches.kernel == kOnes && patches.stride == kOnes && patches.output == patches.input;
 }
 
 template <class T>
@@ -81,7 +72,7 @@ at::Tensor transposed(const at::Tensor& tensor, std::int64_t rows, c10::IntArray
 
 at::Tensor Patches::gather(const at::Tensor& images) const {
   at::Tensor planes = transposed(images, samples, {channels, input[0] * input[1] * samples});
-  if (meets_each_pixel_once(*this)) return planes;
+  if (meets_each_pixel_once()) return planes;
   const std::vector<std::int64_t> pixels = pixels_met(*this);
   at::Tensor matrix =
       empty_on_cpu({channels * kernel[0] * kernel[1], output[0] * output[1] * samples}, images.scalar_type());
@@ -108,7 +99,7 @@ at::Tensor Patches::gather(const at::Tensor& images) const {
 at::Tensor Patches::scatter(const at::Tensor& matrix) const {
   const std::int64_t plane = input[0] * input[1] * samples;
   at::Tensor planes = matrix;
-  if (!meets_each_pixel_once(*this)) {
+  if (!meets_each_pixel_once()) {
     const std::vector<std::int64_t> pixels = pixels_met(*this);
     planes = empty_on_cpu({channels, plane}, at::kFloat);
     float* const sums = planes.mutable_data_ptr<float>();

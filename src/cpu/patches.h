@@ -2,24 +2,13 @@
 
 #include <ATen/core/Tensor.h>
 
-#include <array>
 #include <cstdint>
+
+#include "cpu/convolution_shape.h"
 
 namespace heddle {
 
-/// Where a convolution's kernel falls on its input. Each pair is height, then width.
-struct Patches {
-  using Pair = std::array<std::int64_t, 2>;
-
-  std::int64_t samples;
-  std::int64_t channels;
-  Pair input;
-  Pair kernel;
-  Pair stride;
-  Pair padding;
-  Pair dilation;
-  Pair output = {};
-
+struct Patches : ConvolutionShape {
   /// The matrix [channels * taps, output positions * samples] of what each tap of the kernel meets in `images`.
   /// With the samples innermost, every copy is a long run, however small the map.
   [[nodiscard]] at::Tensor gather(const at::Tensor& images) const;

@@ -5,7 +5,6 @@
 namespace heddle {
 
 /// The products of fp32 matrices, of any strides, that share their leading dimensions. None may be empty.
-/// Pays only where `blas_leaves_avx512_unused`.
 at::Tensor multiply_floats(const at::Tensor& left, const at::Tensor& right);
 
 }  // namespace heddle

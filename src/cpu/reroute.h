@@ -22,4 +22,9 @@ void reroute() {
 
 inline bool is_given(const std::optional<at::Tensor>& tensor) { return tensor && tensor->defined(); }
 
+inline bool is_plain_stack_of_maps(const at::Tensor& tensor) {
+  return tensor.dim() == 4 && tensor.numel() > 0 && tensor.is_contiguous() &&
+         tensor.suggest_memory_format() == at::MemoryFormat::Contiguous;
+}
+
 }  // namespace heddle

@@ -1,5 +1,6 @@
 #include "cpu/tunings.h"
 
+#include <ATen/Version.h>
 #include <heddle/detail/choice.h>
 #include <heddle/error.h>
 
@@ -10,6 +11,7 @@
 
 #include "base/text.h"
 #include "cpu/kernels.h"
+#include "cpu/product_block.h"
 #include "os/environment.h"
 
 namespace heddle {
@@ -17,7 +19,8 @@ namespace {
 
 // In the order of `Tuning`.
 constexpr auto kNames = std::to_array<std::string_view>(
-    {"threads", "allocator", "products", "convolution", "batch_norm", "attention", "adam"});
+    {"threads", "allocator", "products", "convolution", "batch_norm", "attention", "adam", "max_pool", "channels_last",
+     "sibling_products", "direct_kernels", "winograd", "fusion", "into_buckets", "in_place", "arena", "device_graphs"});
 
 std::atomic<std::uint32_t> bits_in_use = 0;
 
@@ -34,9 +37,7 @@ Tunings Tunings::suited_to_this_host() {
     }
     tunings.remove(static_cast<Tuning>(found - kNames.begin()));
   }
-  if (!blas_leaves_avx512_unused()) {
-    for (const Tuning each : {Tuning::kProducts, Tuning::kAttention}) tunings.remove(each);
-  }
+  if (!blas_leaves_avx512_unused()) tunings.remove(Tuning::kProducts);
   return tunings;
 }
 
@@ -48,6 +49,9 @@ void use_kernels_of(Tunings tunings) {
       reroute_convolution();
       reroute_batch_norm();
       reroute_attention();
+      reroute_max_pool();
+      // ATEN_CPU_CAPABILITY then limits LibTorch's vectors and these alike.
+      if (at::get_cpu_capability() == "AVX2") limit_product_lanes(8);
     });
   }
   bits_in_use = tunings.bits();

@@ -5,7 +5,26 @@
 namespace heddle {
 
 /// The speed-ups that `Options::tune` allows. Each holds for the whole process.
-enum class Tuning : std::uint8_t { kThreads, kAllocator, kProducts, kConvolution, kBatchNorm, kAttention, kAdam };
+enum class Tuning : std::uint8_t {
+  kThreads,
+  kAllocator,
+  kProducts,
+  kConvolution,
+  kBatchNorm,
+  kAttention,
+  kAdam,
+  kMaxPool,
+  // The passes over a compiled function's plan.
+  kChannelsLast,
+  kSiblingProducts,
+  kDirectKernels,
+  kWinograd,
+  kFusion,
+  kIntoBuckets,
+  kInPlace,
+  kArena,
+  kDeviceGraphs,
+};
 
 class Tunings {
  public:

@@ -7,3 +7,10 @@
 #else
 #define HEDDLE_VECTORISED
 #endif
+
+/// Before a loop in which no iteration reads what another writes.
+#ifdef __clang__
+#define HEDDLE_INDEPENDENT_ITERATIONS _Pragma("clang loop vectorize(assume_safety)")
+#else
+#define HEDDLE_INDEPENDENT_ITERATIONS _Pragma("GCC ivdep")
+#endif

@@ -7,6 +7,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -26,6 +27,11 @@ struct Value {
   std::optional<Layout> layout;
   /// Defined if the value is always this tensor.
   at::Tensor constant = {};
+  c10::Device device = at::kCPU;
+  /// Set if it has no tensor, and lies at this byte of the run's arena.
+  std::optional<std::int64_t> arena_offset = {};
+  /// If this returns a tensor, the kernel that makes the value uses that memory.
+  std::function<at::Tensor()> placed_by = {};
 };
 
 /// A value, or another window on its memory. Views therefore need no nodes.
@@ -40,6 +46,7 @@ struct Argument {
   Kind kind = Kind::kConstant;
   c10::IValue constant = {};
   std::vector<Operand> operands = {};
+  bool is_written = false;
 };
 
 /// What a routine is called with.
@@ -61,12 +68,34 @@ struct Routine {
   std::function<void(Invocation&)> stand_in = {};
   /// It can be left out if its results are not used.
   bool is_pure = false;
+  /// It may run after later operators, unless they write to its arguments.
+  bool can_wait = false;
+  /// Where it would copy its first argument to, if anywhere yet. Until it runs, nothing else uses that memory.
+  std::function<at::Tensor()> offer_memory = {};
 };
 
-/// Has either an operator or a routine. A routine's arguments are single tensors.
+using Addresses = std::span<std::byte* const>;
+
+/// Work on the CPU's raw memory. Its node's results are allocated first, and are among what it writes.
+struct Kernel {
+  /// Positions among what it reads, and among what it writes.
+  struct Pair {
+    std::size_t read;
+    std::size_t written;
+  };
+
+  std::string name;
+  /// Takes the address of each operand's first element, or null where there is no value. Empty does nothing.
+  std::function<void(Addresses)> run;
+  /// Operands that may have one address.
+  std::vector<Pair> may_share = {};
+};
+
+/// Has an operator, a routine or a kernel. A routine's arguments are single tensors.
 struct Node {
   std::optional<c10::OperatorHandle> op = {};
   std::shared_ptr<const Routine> routine = {};
+  std::shared_ptr<const Kernel> kernel = {};
   std::vector<Argument> arguments = {};
   /// One for each tensor that it returns, in lists too. `kNoValue` for those that are undefined, or not new memory.
   std::vector<ValueId> results = {};
@@ -83,6 +112,13 @@ struct Graph {
   std::vector<ValueId> inputs;
   std::vector<Node> nodes;
   std::vector<Operand> outputs;
+  /// How many of the inputs are arguments. The rest are captures, no two of which share memory.
+  std::size_t arguments = 0;
+  std::int64_t arena_bytes = 0;
+
+  [[nodiscard]] const Layout& layout_of(const Operand& operand) const {
+    return operand.view ? *operand.view : values[operand.value].layout.value();
+  }
 };
 
 template <class Visit>
@@ -90,6 +126,15 @@ void for_each_operand(const Node& node, const Visit& visit) {
   for (const Argument& argument : node.arguments) {
     for (const Operand& operand : argument.operands) {
       if (operand.value != kNoValue) visit(operand);
+    }
+  }
+}
+
+template <class Visit>
+void for_each_written(const Node& node, const Visit& visit) {
+  for (const Argument& argument : node.arguments) {
+    for (const Operand& operand : argument.operands) {
+      if (argument.is_written && operand.value != kNoValue) visit(operand);
     }
   }
 }

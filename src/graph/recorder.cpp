@@ -2,8 +2,10 @@
 
 #include <ATen/Context.h>
 #include <c10/core/GradMode.h>
+#include <c10/util/ScopeExit.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "base/describe.h"
 #include "base/text.h"
@@ -21,6 +23,7 @@ Recorder::Recorder(Recording& recording, std::span<const at::Tensor> arguments,
   const Switch paused(nullptr);
   for (std::size_t index = 0; index < arguments.size(); ++index)
     graph_.inputs.push_back(add_value(arguments[index], Source::kArgument, index));
+  graph_.arguments = arguments.size();
   recording_.writes_argument.resize(arguments.size());
   for (const at::Generator& generator : generators) {
     if (streams_.follow(generator)) recording_.undo_log.add(generator);
@@ -43,7 +46,7 @@ void Recorder::require_plain(const at::Tensor& tensor) {
 
 ValueId Recorder::add_value(const at::Tensor& tensor, Source source, std::size_t index) {
   const auto value = static_cast<ValueId>(graph_.values.size());
-  graph_.values.push_back({Layout::of(tensor, origin_of(tensor))});
+  graph_.values.push_back({.layout = Layout::of(tensor, origin_of(tensor)), .device = tensor.device()});
   const WeakStorage storage(tensor.storage());
   memory_.emplace(storage_of(tensor), Memory{storage, source, value, index, origin_of(tensor)});
   if (source != Source::kCapture) recording_.made.push_back({value, storage, origin_of(tensor)});
@@ -103,9 +106,10 @@ Operand Recorder::operand_for(const at::Tensor& tensor, bool is_written) {
 
 Argument Recorder::argument_for(const c10::IValue& value, bool is_written) {
   using enum Argument::Kind;
-  if (value.isTensor() && value.toTensor().defined()) return {kTensor, {}, {operand_for(value.toTensor(), is_written)}};
+  if (value.isTensor() && value.toTensor().defined())
+    return {kTensor, {}, {operand_for(value.toTensor(), is_written)}, is_written};
   if (!value.isTensorList() && !value.isOptionalTensorList()) return {kConstant, value};
-  Argument list{value.isTensorList() ? kTensors : kOptionalTensors};
+  Argument list{value.isTensorList() ? kTensors : kOptionalTensors, {}, {}, is_written};
   for (const c10::IValue& element : value.toListRef())
     list.operands.push_back(element.isTensor() ? operand_for(element.toTensor(), is_written) : Operand());
   return list;
@@ -155,6 +159,7 @@ void Recorder::check_for_host_reads(const c10::OperatorHandle& op, std::span<con
 }
 
 void Recorder::on_call(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
+  if (before_operator && !is_in_body_) before_operator();
   const ThreadKeysGuard below_autograd(kernel_keys());
   const c10::FunctionSchema& schema = op.schema();
   const std::span<const c10::IValue> arguments = arguments_of(op, &stack);
@@ -200,6 +205,7 @@ std::vector<at::Tensor> Recorder::call(Routine routine, std::vector<at::Tensor> 
   graph_.nodes.push_back(std::move(node));
   const auto run_body = [&] {
     const Switch resumed(this);
+    const auto leave = c10::make_scope_exit([this, outer = std::exchange(is_in_body_, true)] { is_in_body_ = outer; });
     body();
     graph_.nodes[index].body = static_cast<std::int32_t>(graph_.nodes.size() - index - 1);
   };

@@ -72,6 +72,9 @@ class Recorder final : public OperatorTap {
 
   void finish(std::span<const at::Tensor> outputs);
 
+  /// Called before each operator that is not in a routine's body. It may add routines.
+  std::function<void()> before_operator;
+
  private:
   enum class Source : std::uint8_t { kArgument, kCapture, kNode, kRoutine, kOpaque };
   struct Memory {
@@ -108,6 +111,7 @@ class Recorder final : public OperatorTap {
   std::unordered_map<const c10::StorageImpl*, Memory> memory_;
   std::unordered_map<TensorId, WeakTensor> holders_;
   std::vector<Opaque> opaque_;
+  bool is_in_body_ = false;
   RandomStreams streams_{*this};
 };
 

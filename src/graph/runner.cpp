@@ -10,6 +10,7 @@
 #include "base/describe.h"
 #include "base/text.h"
 #include "compat/dispatch_keys.h"
+#include "compat/storage.h"
 #include "graph/evidence.h"
 
 namespace heddle::graph {
@@ -20,23 +21,41 @@ class Runner::Frame {
   Frame(const Runner& runner, std::vector<at::Tensor> inputs, Evidence* evidence)
       : runner_(runner), graph_(runner.graph_), evidence_(evidence), tensors_(graph_.values.size()) {
     for (std::size_t i = 0; i < inputs.size(); ++i) tensors_[graph_.inputs[i]] = std::move(inputs[i]);
+    if (graph_.arena_bytes > 0) arena_ = storage_on_cpu(graph_.arena_bytes);
   }
 
   void run(std::size_t first, std::size_t end) {
     const ThreadKeysGuard below_autograd(kernel_keys());
     const at::AutoGradMode restore(callers_grad_mode_);
-    for (std::size_t index = first; index < end; index += 1 + graph_.nodes[index].body)
-      graph_.nodes[index].op ? run_operator(index) : run_routine(index);
+    for (std::size_t index = first; index < end; index += 1 + graph_.nodes[index].body) {
+      const Node& node = graph_.nodes[index];
+      node.kernel ? run_kernel(index) : node.op ? run_operator(index) : run_routine(index);
+    }
   }
 
   [[nodiscard]] at::Tensor tensor_of(const Operand& operand) const {
     if (operand.value == kNoValue) return {};
-    const at::Tensor& own = tensors_[operand.value];
-    const at::Tensor& tensor = own.defined() ? own : graph_.values[operand.value].constant;
+    if (const auto offset = graph_.values[operand.value].arena_offset)
+      return graph_.layout_of(operand).tensor_on(arena_, *offset);
+    const at::Tensor& tensor = whole_tensor(operand.value);
     return operand.view ? operand.view->tensor_on(tensor.storage(), origin_of(tensor)) : tensor;
   }
 
  private:
+  [[nodiscard]] const at::Tensor& whole_tensor(ValueId value) const {
+    return tensors_[value].defined() ? tensors_[value] : graph_.values[value].constant;
+  }
+
+  [[nodiscard]] std::byte* address_of(const Operand& operand, bool is_written) const {
+    if (operand.value == kNoValue) return nullptr;
+    const std::optional<std::int64_t>& in_arena = graph_.values[operand.value].arena_offset;
+    const c10::Storage& storage = in_arena ? arena_ : whole_tensor(operand.value).storage();
+    // Asking to write would copy memory that is shared until it is written.
+    auto* start = static_cast<std::byte*>(is_written ? storage.mutable_data() : const_cast<void*>(storage.data()));
+    return start + (in_arena ? *in_arena : origin_of(whole_tensor(operand.value))) +
+           (operand.view ? operand.view->offset : 0);
+  }
+
   template <class Element>
   [[nodiscard]] c10::List<Element> list_of(const Argument& argument) const {
     c10::List<Element> list;
@@ -95,6 +114,23 @@ class Runner::Frame {
     stack_.clear();
   }
 
+  void run_kernel(std::size_t index) {
+    const Node& node = graph_.nodes[index];
+    for (const ValueId result : node.results) {
+      const Value& value = graph_.values[result];
+      if (value.arena_offset) continue;
+      const at::Tensor place = value.placed_by ? value.placed_by() : at::Tensor();
+      tensors_[result] = place.defined() ? value.layout->tensor_on(place.storage(), origin_of(place))
+                                         : value.layout->tensor_on(storage_on_cpu(value.layout->bytes()), 0);
+    }
+    addresses_.clear();
+    for (const Argument& argument : node.arguments) {
+      for (const Operand& operand : argument.operands) addresses_.push_back(address_of(operand, argument.is_written));
+    }
+    if (node.kernel->run) node.kernel->run(addresses_);
+    release_after(index);
+  }
+
   void run_routine(std::size_t index) {
     const Node& node = graph_.nodes[index];
     const auto run_body = [&] { run(index + 1, index + 1 + node.body); };
@@ -115,7 +151,9 @@ class Runner::Frame {
   ThreadKeys callers_keys_ = thread_keys();
   bool callers_grad_mode_ = at::GradMode::is_enabled();
   std::vector<at::Tensor> tensors_;
+  c10::Storage arena_;
   torch::jit::Stack stack_;
+  c10::SmallVector<std::byte*, 32> addresses_;
 };
 
 Runner::Runner(Graph graph) : graph_(std::move(graph)), dying_(graph_.nodes.size()), is_used_(graph_.values.size()) {
@@ -132,11 +170,11 @@ Runner::Runner(Graph graph) : graph_(std::move(graph)), dying_(graph_.nodes.size
 
 std::int64_t Runner::peak_bytes() const {
   std::vector<std::int64_t> bytes(graph_.values.size());
-  std::int64_t now = 0;
-  std::int64_t peak = 0;
+  std::int64_t now = graph_.arena_bytes;
+  std::int64_t peak = now;
   for (std::size_t index = 0; index < graph_.nodes.size(); ++index) {
     for (const ValueId value : graph_.nodes[index].results) {
-      if (value == kNoValue || !is_used_[value]) continue;
+      if (value == kNoValue || !is_used_[value] || graph_.values[value].arena_offset) continue;
       if (const auto& layout = graph_.values[value].layout) now += bytes[value] = layout->bytes();
     }
     peak = std::max(peak, now);

@@ -62,7 +62,9 @@ std::string text_of_node(const Graph& graph, const Node& node) {
                                                                  : "[" + operands + "]");
   }
   const std::string results = text_of_values(graph, node.results);
-  const std::string call = node.op ? c10::toString(node.op->operator_name()) : node.routine->name;
+  const std::string call = node.op       ? c10::toString(node.op->operator_name())
+                           : node.kernel ? node.kernel->name
+                                         : node.routine->name;
   return results + (results.empty() ? "" : " = ") + call + (arguments.empty() ? "" : "(" + arguments + ")");
 }
 

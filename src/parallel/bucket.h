@@ -27,6 +27,8 @@ class GradientStore {
   [[nodiscard]] virtual bool leaves_sparse_gradients() const { return false; }
   /// Adds `gradient` to what the store holds for `parameter`.
   virtual void take(Parameter& parameter, const at::Tensor& gradient) = 0;
+  /// A tensor that is free to be overwritten, and that `take` would not copy. Undefined if there is none.
+  virtual at::Tensor free_place(const Parameter& /*parameter*/) { return {}; }
   /// Whether this rank has something for `parameter` that the others have not seen.
   [[nodiscard]] virtual bool has_gradient(const Parameter& parameter) const = 0;
   virtual void reduce() = 0;
@@ -93,7 +95,7 @@ class Bucket : public std::enable_shared_from_this<Bucket> {
 
   [[nodiscard]] std::span<Parameter> parameters() { return parameters_; }
   [[nodiscard]] std::size_t index_of(const Parameter& parameter) const { return &parameter - parameters_.data(); }
-  [[nodiscard]] const GradientListener& listener() const { return listener_; }
+  [[nodiscard]] GradientListener& listener() const { return listener_; }
   [[nodiscard]] const at::TensorOptions& options() const { return options_; }
   [[nodiscard]] std::int64_t elements() const { return elements_; }
   [[nodiscard]] std::int64_t shard_elements() const { return elements_ / shards_.count; }
@@ -126,7 +128,7 @@ class Bucket : public std::enable_shared_from_this<Bucket> {
 
  private:
   std::vector<Parameter> parameters_;
-  const GradientListener& listener_;
+  GradientListener& listener_;
   at::TensorOptions options_;
   Shards shards_;
   std::int64_t elements_ = 0;

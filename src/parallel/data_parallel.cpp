@@ -121,6 +121,10 @@ void DataParallel::on_gradient(Parameter& parameter) {
   if (reduction_ != nullptr) reduction_->on_gradient(parameter);
 }
 
+at::Tensor DataParallel::place_for_gradient(const Parameter& parameter) {
+  return reduction_ != nullptr ? reduction_->place_for_gradient(parameter) : at::Tensor();
+}
+
 Reduction::Pace DataParallel::pace_for(std::span<const std::shared_ptr<Bucket>> buckets) const {
   std::size_t bytes = 0;
   for (const auto& bucket : buckets) bytes += bucket->bytes();

@@ -77,6 +77,7 @@ class DataParallel final : GradientListener {
   };
 
   void on_gradient(Parameter& parameter) override;
+  at::Tensor place_for_gradient(const Parameter& parameter) override;
   std::shared_ptr<Bucket> make_bucket(std::vector<Parameter> parameters, const Addition& addition);
   /// Empty if no model's buffers are synced.
   [[nodiscard]] std::optional<std::vector<at::Tensor>> synced_buffers() const;

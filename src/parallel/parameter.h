@@ -49,6 +49,8 @@ class GradientListener {
  public:
   /// Called on autograd's thread, once the gradient has been added to `.grad()`.
   virtual void on_gradient(Parameter& parameter) = 0;
+  /// Where `on_gradient` would copy a new gradient to in the backward pass under way, if that memory is free now.
+  virtual at::Tensor place_for_gradient(const Parameter& parameter) = 0;
 
  protected:
   ~GradientListener() = default;

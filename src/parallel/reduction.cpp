@@ -104,7 +104,15 @@ void Reduction::on_gradient(Parameter& parameter) {
     return;
   }
   slot.bucket->take_gradient(parameter);
-  if (pace_ != Pace::kAtTheEnd && !skips(parameter) && --slot.awaited == 0) seal(slot);
+  std::erase(slot.placed, &parameter);
+  if (pace_ != Pace::kAtTheEnd && !skips(parameter) && --slot.awaited <= 0 && slot.placed.empty()) seal(slot);
+}
+
+at::Tensor Reduction::place_for_gradient(const Parameter& parameter) {
+  Slot& slot = slots_[parameter.bucket->slot];
+  if (slot.sealed || skips(parameter) || parameter.tensor.grad().defined()) return {};
+  if (pace_ != Pace::kAtTheEnd) slot.placed.push_back(&parameter);
+  return slot.bucket->gradients->free_place(parameter);
 }
 
 void Reduction::seal(Slot& slot) {

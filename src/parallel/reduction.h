@@ -49,6 +49,7 @@ class Reduction {
   /// `due` gives the parameters in backward order, and is called only if that matters.
   void start(c10::function_ref<std::vector<const Parameter*>()> due);
   void on_gradient(Parameter& parameter);
+  at::Tensor place_for_gradient(const Parameter& parameter);
   /// Takes this rank's facts, and returns those of all.
   BackwardFacts finish(const BackwardFacts& own);
   /// Must follow any exception, from this object or from autograd.
@@ -58,6 +59,8 @@ class Reduction {
   struct Slot {
     std::shared_ptr<Bucket> bucket;
     int awaited = 0;
+    /// Those whose gradients are being computed in the bucket, so that it must not leave.
+    std::vector<const Parameter*> placed = {};
     bool sealed = false;
     bool grew_after_sealing = false;
     // The scheduler's thread owns these two until it is drained.

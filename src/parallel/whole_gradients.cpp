@@ -36,6 +36,11 @@ class WholeGradients final : public GradientStore {
     held_[index] = true;
   }
 
+  at::Tensor free_place(const Parameter& parameter) override {
+    const std::size_t index = bucket_.index_of(parameter);
+    return held_[index] || reduced_ ? at::Tensor() : window_at(index);
+  }
+
   [[nodiscard]] bool has_gradient(const Parameter& parameter) const override {
     return parameter.unsynced && held_[bucket_.index_of(parameter)];
   }

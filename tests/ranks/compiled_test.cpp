@@ -2,6 +2,8 @@
 
 #include "checkpoint/folders.h"
 #include "support/notices.h"
+#include "support/passes.h"
+#include "support/scoped_variables.h"
 #include "support/twin_loops.h"
 
 namespace heddle::testing::compiled {
@@ -31,7 +33,7 @@ struct CompiledSteps : ::testing::Test, TwinLoops {
 
   /// Runs `loop` with a function as written and compiled, each on a new job's models, and compares what they return.
   template <class Loop>
-  void expect_as_written(const Loop& loop, Precision precision = "32-true") {
+  void expect_as_written(const Loop& loop, Precision precision = "32-true", double rounding = 1e-5) {
     const auto run = [&](bool compiles) {
       Fabric job = launch_job(precision);
       job.seed(3);
@@ -42,6 +44,8 @@ struct CompiledSteps : ::testing::Test, TwinLoops {
       });
     };
     const std::vector<Tensor> written = run(false);
+    EXPECT_TRUE(all_within(run(true), written, rounding));
+    const ScopedVariables exactly(kNoRoundingPasses);
     EXPECT_TRUE(all_near(run(true), written, 0));
   }
 };
@@ -110,6 +114,26 @@ TEST_F(CompiledSteps, ResetGradientsThatOnlyAnotherRankMade) {
   }
 }
 
+TEST_F(CompiledSteps, SumTheGradientsOfSharedAndRecomputedWeights) {
+  expect_as_written([&](Fabric& job, const auto& compile) {
+    const auto net = job.setup(nn::Sequential(nn::Linear(6, 6), nn::Linear(6, 6), nn::Linear(6, 6)), kSmallBuckets);
+    auto sgd = job.setup(TwinLoops::sgd(net->parameters()));
+    const auto forward = [](nn::SequentialImpl& layers, Tensor x) {
+      const auto layer = [&layers](int index, const Tensor& y) { return (layers.begin() + index)->forward(y).tanh(); };
+      for (int turn = 0; turn < 5; ++turn) x = layer(0, x);
+      for (const int index : {1, 2, 1}) x = recompute([=](const Tensor& y) { return layer(index, y); }, x);
+      return x;
+    };
+    auto step = compile([&](const Batch& own, bool clears) {
+      if (clears) sgd.zero_grad();
+      job.backward(net.call(forward, own.data).square().mean());
+      sgd.step();
+    });
+    for (int i = 0; i < 2 * kSteps; ++i) step(batch(i), i % 4 != 3);
+    return weights_of(job, net);
+  });
+}
+
 TEST_F(CompiledSteps, FollowFreezingAndNewGroups) {
   const auto head = fabric.setup(make_mlp(2));
   const auto step = fabric.compile(
@@ -173,8 +197,8 @@ TEST_F(CompiledSteps, HoldCollectivesAndMetrics) {
 
 TEST_F(CompiledSteps, DrawAndRoundAsWrittenAtEveryPrecision) {
   const auto loop = [&](Fabric& job, const auto& compile) {
-    const auto net = job.setup(nn::Sequential(nn::Linear(6, 8), nn::BatchNorm1d(8), nn::Dropout(0.3), nn::Linear(8, 8),
-                                              nn::Dropout(0.2), nn::Linear(8, 3)),
+    const auto net = job.setup(nn::Sequential(nn::Linear(nn::LinearOptions(6, 8).bias(false)), nn::BatchNorm1d(8),
+                                              nn::Dropout(0.3), nn::Linear(8, 8), nn::Dropout(0.2), nn::Linear(8, 3)),
                                kSmallBuckets);
     auto adam = job.setup(torch::optim::Adam(net->parameters(), 0.01));
     const auto forward = [](nn::SequentialImpl& layers, const Tensor& x) {
@@ -205,9 +229,9 @@ TEST_F(CompiledSteps, DrawAndRoundAsWrittenAtEveryPrecision) {
     std::ranges::copy(net->buffers(), std::back_inserter(results));
     return results;
   };
-  for (const Precision precision :
-       {Precision("32-true"), Precision("bf16-mixed"), Precision("16-mixed"), Precision("bf16-true")})
-    expect_as_written(loop, precision);
+  expect_as_written(loop);
+  for (const Precision precision : {Precision("bf16-mixed"), Precision("16-mixed"), Precision("bf16-true")})
+    expect_as_written(loop, precision, 0.05);
 }
 
 TEST_F(CompiledSteps, TrainAGanWithAGradientPenalty) {

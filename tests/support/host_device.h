@@ -7,7 +7,8 @@ namespace heddle::testing {
 
 /// Registers "hostdev", a PrivateUse1 accelerator with four devices whose memory is the host's and whose kernels are
 /// the CPU's. It behaves as a GPU does where that can hide a bug: mixing devices throws, each stream is a thread that
-/// runs late, freed memory is spoiled at once in its stream's order, and collectives are kernels.
+/// runs late, freed memory is spoiled at once in its stream's order, collectives are kernels, and graphs
+/// replay the addresses and numbers that they captured.
 ///
 /// Idempotent and permanent. Call it before the process's first backward pass, when autograd counts the devices.
 void register_host_device();
@@ -20,6 +21,7 @@ inline constexpr std::size_t kCapacity = std::size_t{1} << 30;
 std::int64_t synchronisations();
 /// How many kernels and copies have been given to streams other than a default one.
 std::int64_t side_stream_launches();
+std::int64_t graph_replays();
 /// Waits for every stream.
 void finish();
 

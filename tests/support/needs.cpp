@@ -31,6 +31,8 @@ bool meets(const JobKind& job, Need need) {
       return job.nodes == 1;
     case Need::kCpu:
       return job.accelerator == "cpu";
+    case Need::kAccelerator:
+      return job.accelerator != "cpu";
     case Need::kTestDevice:
       return job.accelerator == "hostdev";
     case Need::kNoTestDevice:

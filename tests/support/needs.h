@@ -11,6 +11,7 @@ enum class Need : std::uint8_t {
   kSeveralRanks,
   kOneNode,
   kCpu,
+  kAccelerator,
   kTestDevice,
   kNoTestDevice,
   kNoCuda,

@@ -6,6 +6,8 @@
 #include <random>
 
 #include "support/notices.h"
+#include "support/passes.h"
+#include "support/scoped_variables.h"
 #include "support/training.h"
 
 namespace heddle::testing::compiling {
@@ -30,6 +32,11 @@ struct UnitCompile : ::testing::Test {
   Fabric fabric = launch_job();
 };
 
+/// passes_test.cpp has the plans that may round otherwise.
+struct UnitCompileExactly : ScopedVariables, UnitCompile {
+  UnitCompileExactly() : ScopedVariables(kNoRoundingPasses) {}
+};
+
 TEST_F(UnitCompile, RunsTheFunctionOnlyToRecordItEverMoreRarely) {
   std::vector<int> recorded_at;
   int call = 0;
@@ -42,7 +49,7 @@ TEST_F(UnitCompile, RunsTheFunctionOnlyToRecordItEverMoreRarely) {
   EXPECT_TRUE(contains(twice.explain(), {"aten::mul", "1 operators", "8 bytes"}));
 }
 
-TEST_F(UnitCompile, HasAPlanForEachLayoutNumberStringAndTree) {
+TEST_F(UnitCompileExactly, HasAPlanForEachLayoutNumberStringAndTree) {
   using Pair = std::pair<Tensor, std::optional<Tensor>>;
   const auto function = [](const Pair& pair, double factor, const std::string& way) {
     const Tensor x = pair.first.defined() ? pair.first * factor : -pair.second.value();
@@ -118,7 +125,7 @@ TEST_F(UnitCompile, DrawsWhatTheFunctionWouldFromEveryGenerator) {
   EXPECT_TRUE(all_near(draws(strictly(function)), draws(function), 0));
 }
 
-TEST_F(UnitCompile, RunsRecurrentConvolutionalAndAttentionLayersInEveryMode) {
+TEST_F(UnitCompileExactly, RunsRecurrentConvolutionalAndAttentionLayersInEveryMode) {
   namespace nn = torch::nn;
   struct Net : nn::Module {
     Tensor forward(const Tensor& ids) {
@@ -181,7 +188,7 @@ std::vector<Tensor> random_program(unsigned seed, const Tensor& argument, const 
   return {any(), any(), pool.back()};
 }
 
-TEST_F(UnitCompile, RandomProgramsGiveTheSameResultsAndWrites) {
+TEST_F(UnitCompileExactly, RandomProgramsGiveTheSameResultsAndWrites) {
   for (unsigned seed = 0; seed < 60; ++seed) {
     const Tensor captured = torch::randn({4, 4});
     const Tensor twin = captured.clone();
@@ -363,7 +370,7 @@ TEST_F(UnitCompile, DoesNotFixWhatItCannotSeeOfItsArguments) {
               i % 2 == 0 ? 1 : -1);
 }
 
-TEST_F(UnitCompile, HasAPlanForLibTorchsTransformer) {
+TEST_F(UnitCompileExactly, HasAPlanForLibTorchsTransformer) {
   const auto model = fabric.setup(torch::nn::TransformerEncoderLayer(
       torch::nn::TransformerEncoderLayerOptions(8, 2).dim_feedforward(8).dropout(0)));
   const auto gradients = [&](const Tensor& x) {

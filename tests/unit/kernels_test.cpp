@@ -5,6 +5,7 @@
 
 #include <random>
 
+#include "cpu/product_block.h"
 #include "cpu/tunings.h"
 #include "support/expect.h"
 #include "support/job.h"
@@ -20,7 +21,10 @@ using Operation = std::function<Tensors(const Tensors&)>;
 class UnitKernels : public ::testing::Test {
  protected:
   void SetUp() override { torch::manual_seed(0); }
-  void TearDown() override { use_kernels_of(Tunings()); }
+  void TearDown() override {
+    use_kernels_of(Tunings());
+    limit_product_lanes(16);
+  }
 
   static void use(std::initializer_list<Tuning> tunings) {
     std::uint32_t bits = 0;
@@ -102,6 +106,7 @@ TEST_F(UnitKernels, ProductsMatchLibTorch) {
     const std::int64_t most = one_in(3) ? 300 : one_in(2) ? 70 : 9;
     const auto [rows, depth, columns, count] = std::array{up_to(most), up_to(most), up_to(most), up_to(4)};
     SCOPED_TRACE(c10::str("trial ", trial, ": ", rows, " x ", depth, " x ", columns));
+    limit_product_lanes(16 >> (trial / 3 % 3));
     const auto dtype = one_in(10) ? torch::kBFloat16 : torch::kFloat;
     const Tensors matrices = {learned(draw({rows, depth}, dtype)), learned(draw({depth, columns}, dtype))};
     const std::array<std::vector<std::int64_t>, 5> addends = {
@@ -175,7 +180,7 @@ TEST_F(UnitKernels, AttentionMatchesLibTorch) {
       return Tensors{at::scaled_dot_product_attention(in[0], in[1], in[2], mask, 0, is_causal, scale)};
     };
     expect_libtorchs_results(
-        {Tuning::kAttention}, operation,
+        {Tuning::kAttention, Tuning::kProducts}, operation,
         {learned(draw({samples, queries, heads, width}, dtype).transpose(1, 2)),
          learned(draw({samples, heads, keys, width}, dtype)), learned(draw({samples, heads, keys, width}, dtype))});
   }
@@ -233,6 +238,25 @@ TEST_F(UnitKernels, BatchNormMatchesLibTorch) {
          has_weights ? learned(draw({channels})) : Tensor(), torch::randn({channels}), torch::rand({channels})});
   }
   EXPECT_GT(rounded_otherwise_, 20);
+}
+
+TEST_F(UnitKernels, MaxPoolingPicksLibTorchsElementsAmongTiesAndNaN) {
+  for (int trial = 0; trial < 100; ++trial) {
+    SCOPED_TRACE(c10::str("trial ", trial));
+    const std::array kernel = {up_to(4), up_to(4)};
+    const std::array stride = {up_to(3), up_to(3)};
+    const std::array padding = {up_to((kernel[0] / 2) + 1) - 1, up_to((kernel[1] / 2) + 1) - 1};
+    const Tensor values = torch::tensor({0.0F, 1.0F, 2.0F, -INFINITY, -INFINITY, NAN});
+    const Tensor input =
+        values.index({torch::randint(one_in(2) ? 5 : 6, {up_to(6), up_to(20), 3 + up_to(20), 3 + up_to(20)})});
+    const auto pool = [&] { return at::max_pool2d_with_indices(input, kernel, stride, padding); };
+    use({});
+    const auto [expected, expected_places] = pool();
+    use({Tuning::kMaxPool});
+    const auto [actual, places] = pool();
+    EXPECT_TRUE(actual.allclose(expected, 0, 0, /*equal_nan=*/true));
+    EXPECT_TRUE(places.equal(expected_places));
+  }
 }
 
 TEST_F(UnitKernels, AreOffWithoutTuneOrByNameAndPrintNoWarning) {

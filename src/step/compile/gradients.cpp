@@ -11,6 +11,7 @@
 #include "compat/operator_watch.h"
 #include "compat/released_storage.h"
 #include "compat/storage.h"
+#include "parallel/bucket.h"
 
 namespace heddle::compile {
 namespace {
@@ -84,7 +85,8 @@ graph::Routine read_gradient(Parameter& parameter) {
 }
 
 graph::Routine accumulate_gradient(Parameter& parameter, bool sharded) {
-  const auto run = [&parameter](graph::Invocation& call) {
+  const auto place = [&parameter] { return parameter.bucket->listener().place_for_gradient(parameter); };
+  const auto run = [&parameter, place](graph::Invocation& call) {
     const at::NoGradGuard no_grad;
     at::Tensor& gradient = parameter.tensor.mutable_grad();
     at::Tensor& addend = call.arguments[0];
@@ -92,6 +94,9 @@ graph::Routine accumulate_gradient(Parameter& parameter, bool sharded) {
       gradient = gradient.is_sparse() ? addend + gradient : gradient.add_(addend);
     } else if (addend.use_count() == 1 && storage_users(addend) == 1 && is_laid_out_like(parameter.tensor, addend)) {
       gradient = addend;
+    } else if (at::Tensor in_bucket = place(); in_bucket.defined()) {
+      if (in_bucket.const_data_ptr() != addend.const_data_ptr()) in_bucket.copy_(addend);
+      gradient = std::move(in_bucket);
     } else {
       gradient = copy_laid_out_like(parameter.tensor, addend);
     }
@@ -108,7 +113,11 @@ graph::Routine accumulate_gradient(Parameter& parameter, bool sharded) {
           gradient.defined() ? gradient + call.arguments[0] : copy_laid_out_like(parameter.tensor, call.arguments[0]);
     }
   };
-  return {name_of_call("add to", parameter), run, stand_in};
+  return {.name = name_of_call("add to", parameter),
+          .run = run,
+          .stand_in = stand_in,
+          .can_wait = true,
+          .offer_memory = place};
 }
 
 graph::Routine assign_gradient(Parameter& parameter) {

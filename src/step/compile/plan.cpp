@@ -6,24 +6,41 @@
 #include <utility>
 
 #include "base/text.h"
+#include "graph/passes/passes.h"
 #include "graph/text.h"
 
 namespace heddle::compile {
 
-Plan::Plan(DryRun dry, graph::Runner runner)
-    : runner_(std::move(runner)),
-      lines_(graph::lines_of(runner_.graph())),
+graph::Runner optimised(graph::Graph recorded, DeviceGraphPools& pools) {
+  graph::optimise(recorded, pools);
+  return graph::Runner(std::move(recorded));
+}
+
+Plan::Plan(DryRun dry, const graph::Graph& recorded)
+    : lines_(graph::lines_of(recorded)),
+      values_(recorded.values),
+      operators_(std::ranges::count_if(recorded.nodes, [](const graph::Node& node) { return node.op.has_value(); })),
       writes_argument_(std::move(dry.recording.writes_argument)),
       generators_(std::move(dry.recording.generators)),
       owners_(std::move(dry.recording.owners)),
       result_form_(std::move(dry.result_form)),
       skeleton_(std::move(dry.skeleton)) {
-  const graph::Graph& graph = runner_.graph();
   for (std::size_t index = 0; index < dry.recording.captures.size(); ++index) {
-    const graph::Value& value = graph.values[graph.inputs[writes_argument_.size() + index]];
+    const graph::Value& value = recorded.values[recorded.inputs[writes_argument_.size() + index]];
     captured_.push_back(
         {std::move(dry.recording.captures[index]), dry.recording.undo_log.is_written(index), value.constant.defined()});
   }
+}
+
+void Plan::prepare(const graph::Graph& recorded, const Plan* earlier, DeviceGraphPools& pools) {
+  // The lines leave out where values lie.
+  const auto is_alike = [](const graph::Value& own, const graph::Value& theirs) {
+    return own.layout == theirs.layout && own.device == theirs.device &&
+           own.constant.defined() == theirs.constant.defined();
+  };
+  runner_ = earlier != nullptr && std::ranges::equal(values_, earlier->values_, is_alike)
+                ? earlier->runner_
+                : std::make_shared<const graph::Runner>(optimised(recorded, pools));
 }
 
 std::optional<std::vector<at::Tensor>> Plan::bind(std::vector<at::Tensor> arguments) const {
@@ -44,7 +61,7 @@ detail::PlanOutcome Plan::run(std::vector<at::Tensor> inputs) const {
   for (const Captured& each : captured_) {
     if (each.is_written) each.capture.bump_versions();
   }
-  std::vector<at::Tensor> outputs = runner_.run(std::move(inputs));
+  std::vector<at::Tensor> outputs = runner_->run(std::move(inputs));
   return {std::move(outputs), skeleton_};
 }
 
@@ -76,10 +93,10 @@ void Plan::require_same_as(const Plan& later, const std::string& function) const
 }
 
 std::string Plan::text() const {
-  const auto operators =
-      std::ranges::count_if(runner_.graph().nodes, [](const graph::Node& node) { return node.op.has_value(); });
-  return concat(join(lines_, "\n"), "\n", operators, " operators, none fused, whose results take at most ",
-                runner_.peak_bytes(), " bytes at a time.\n");
+  const std::vector<std::string> optimised = graph::lines_of(runner_->graph());
+  return concat(join(lines_, "\n"), optimised == lines_ ? "" : "\n\nIt runs as:\n" + join(optimised, "\n"), "\n",
+                operators_, " operators were recorded. The plan has ", runner_->graph().nodes.size(),
+                " nodes, whose results take at most ", runner_->peak_bytes(), " bytes at a time.\n");
 }
 
 }  // namespace heddle::compile

@@ -6,15 +6,20 @@
 #include <string>
 #include <vector>
 
+#include "device/device_graph.h"
 #include "step/compile/dry_run.h"
 
 namespace heddle::compile {
 
+graph::Runner optimised(graph::Graph recorded, DeviceGraphPools& pools);
+
 /// A recording that has been checked, ready to run.
 class Plan {
  public:
-  /// `runner` has the dry run's graph.
-  Plan(DryRun dry, graph::Runner runner);
+  /// `recorded` is the dry run's graph. It cannot run before `prepare`.
+  Plan(DryRun dry, const graph::Graph& recorded);
+  /// Optimises `recorded`, unless an `earlier` plan that is the same has done so. That one may be null.
+  void prepare(const graph::Graph& recorded, const Plan* earlier, DeviceGraphPools& pools);
 
   /// The graph's inputs. Empty if the program has dropped or rebound something that the plan uses.
   [[nodiscard]] std::optional<std::vector<at::Tensor>> bind(std::vector<at::Tensor> arguments) const;
@@ -33,8 +38,11 @@ class Plan {
     bool is_constant;
   };
 
-  graph::Runner runner_;
+  std::shared_ptr<const graph::Runner> runner_;
+  // As recorded.
   std::vector<std::string> lines_;
+  std::vector<graph::Value> values_;
+  std::int64_t operators_;
   std::vector<bool> writes_argument_;
   std::vector<Captured> captured_;
   std::vector<at::Generator> generators_;

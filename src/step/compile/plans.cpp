@@ -12,6 +12,7 @@
 #include "compat/operator_watch.h"
 #include "config/overrides.h"
 #include "graph/passes/dead_nodes.h"
+#include "logging/count_flops.h"
 #include "step/compile/gradients.h"
 #include "step/compile/plan.h"
 
@@ -36,8 +37,9 @@ class Plans {
       : job_(std::move(job)), strict_(strict), function_(Call{"The function compiled", site}.text()) {}
 
   std::optional<PlanOutcome> run(FlatTrees given, Rehearse rehearse) {
-    // An enclosing recording, or `recompute`, must see the function's own operators.
-    if (is_off_ || OperatorTap::active() != nullptr || thread_has_key(kInterceptKey)) return std::nullopt;
+    // An enclosing recording, `recompute` and `count_flops` must see the function's own operators.
+    if (is_off_ || OperatorTap::active() != nullptr || thread_has_key(kInterceptKey) || is_counting_flops())
+      return std::nullopt;
     const compile::Arguments arguments(std::move(given.tensors));
     if (const char* cause = obstacle_before(arguments)) return as_written(cause);
     if (given.is_incomplete) return as_written("is given a struct with fields that its tensors() does not name");
@@ -157,10 +159,10 @@ class Plans {
                  ". It also assigns to a captured tensor, which its dry run has now advanced. Call it without "
                  "compile, or pass that tensor in and return the new value."));
     }
-    if (!dry.escaped.empty()) return finish_call(entry, dry, *runner, arguments);
+    if (!dry.escaped.empty()) return finish_call(entry, dry, compile::optimised(runner->graph(), pools_), arguments);
 
     std::vector<at::Tensor> inputs = dry.inputs(arguments.tensors);
-    const auto plan = std::make_shared<const compile::Plan>(std::move(dry), *std::move(runner));
+    const auto plan = std::make_shared<compile::Plan>(std::move(dry), runner->graph());
     if (entry.plan) {
       try {
         entry.plan->require_same_as(*plan, function_);
@@ -169,6 +171,7 @@ class Plans {
         throw;
       }
     }
+    plan->prepare(runner->graph(), entry.plan.get(), pools_);
     entry.has_escaped = false;
     last_ = entry.plan = plan;
     return plan->run(std::move(inputs));
@@ -191,6 +194,9 @@ class Plans {
   bool strict_;
   std::string function_;
   bool is_off_ = !read_switch("HEDDLE_COMPILE").value_or(true);
+  DeviceGraphPools pools_{[this](const std::string& cause) {
+    if (job_->placement.rank == 0) notice(concat(function_, " runs without device graphs, because ", cause, "."));
+  }};
   /// The most recently used comes first.
   std::list<std::shared_ptr<Entry>> entries_;
   std::shared_ptr<const compile::Plan> last_;

@@ -2,6 +2,7 @@
 
 #include <ATen/ops/ones.h>
 
+#include <bit>
 #include <list>
 
 #include "base/describe.h"
@@ -30,10 +31,16 @@ Trace::Trace(const JobView& view, graph::Recorder& recorder)
     : view_(view), recorder_(recorder), first_flags_(view.flags()) {
   expose_gradients();
   active_trace = this;
+  // A plan that reset them only at its next routine would keep the old gradients during forward. Looking before every
+  // operator would take quadratic time.
+  recorder_.before_operator = [this] {
+    if (std::has_single_bit(++operators_)) record_resets();
+  };
 }
 
 Trace::~Trace() {
   active_trace = nullptr;
+  recorder_.before_operator = nullptr;
   view_.set_flags(first_flags_);
 }
 
@@ -59,20 +66,25 @@ void Trace::expose_gradients() {
   }
 }
 
-void Trace::record_changed_gradients() {
+void Trace::record_resets() {
   std::vector<Parameter*> reset;
   for (std::size_t i = 0; i < recorded_.size(); ++i) {
-    Parameter& parameter = *view_.parameters()[i];
-    const at::Tensor gradient = parameter.tensor.grad();
-    if (is_same_window(gradient, recorded_[i])) continue;
-    recorded_[i] = gradient;
-    if (gradient.defined()) {
-      recorder_.call(assign_gradient(parameter), {gradient});
-    } else {
-      reset.push_back(&parameter);
-    }
+    if (!recorded_[i].defined() || view_.parameters()[i]->tensor.grad().defined()) continue;
+    recorded_[i].reset();
+    reset.push_back(view_.parameters()[i]);
   }
   if (!reset.empty()) recorder_.call(reset_gradients(std::move(reset)));
+}
+
+void Trace::record_changed_gradients() {
+  operators_ = 0;
+  record_resets();
+  for (std::size_t i = 0; i < recorded_.size(); ++i) {
+    Parameter& parameter = *view_.parameters()[i];
+    if (is_same_window(parameter.tensor.grad(), recorded_[i])) continue;
+    recorded_[i] = parameter.tensor.grad();
+    recorder_.call(assign_gradient(parameter), {recorded_[i]});
+  }
 }
 
 void Trace::run_autograd(const at::Tensor& loss, bool retain_graph) {

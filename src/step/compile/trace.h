@@ -32,6 +32,7 @@ class Trace {
 
  private:
   void expose_gradients();
+  void record_resets();
   void record_changed_gradients();
   void run_autograd(const at::Tensor& loss, bool retain_graph);
   [[nodiscard]] std::vector<Parameter*> parameters() const;
@@ -41,6 +42,8 @@ class Trace {
   JobView::Flags first_flags_;
   /// The gradients as the graph so far leaves them.
   std::vector<at::Tensor> recorded_;
+  /// Since the gradients were last compared in full.
+  std::uint64_t operators_ = 0;
   bool has_run_backward_ = false;
 };
 

@@ -151,19 +151,31 @@ void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   if (const auto index = schema.argumentIndexWithName("generator"))
     generator = cpu_generator(arguments[*index].toOptional<at::Generator>());
   const at::Generator before_rehearsal = generator.defined() ? generator.clone() : generator;
+  TORCH_CHECK(!is_capturing() || !generator.defined() || generator == cpu_generator({}),
+              "hostdev captures draws only from its default generator");
   std::optional<CpuCall> rehearsal;
   try {
     if (!needs_values(op, arguments))
-      rehearsal.emplace(schema, arguments, zeros_laid_out_like, generator).run(op, inference);
+      rehearsal.emplace(schema, arguments, zeros_laid_out_like, is_capturing() ? before_rehearsal : generator)
+          .run(op, inference);
   } catch (const std::exception&) {
     rehearsal.reset();  // the real values decide whether it is an error
   }
 
   if (rehearsal) {
     return deliver(*rehearsal, operands, stack, [&](const auto& store_results) {
-      launch(current_stream(), [=, call = std::make_shared<CpuCall>(schema, arguments, cpu_alias, before_rehearsal)] {
-        call->run(op, inference);
-        store_results(*call);
+      const auto queue = [=, call = CpuCall(schema, arguments, cpu_alias, generator)](const at::Generator& draws) {
+        launch(current_stream(), [=] {
+          CpuCall own = call;
+          std::ranges::replace_if(own.stack, &c10::IValue::isGenerator, c10::IValue(draws));
+          own.run(op, inference);
+          store_results(own);
+        });
+      };
+      if (!is_capturing() || !generator.defined()) return queue(before_rehearsal);
+      at_each_replay([=, advance = CpuCall(schema, arguments, zeros_laid_out_like, generator)] {
+        queue(generator.clone());
+        CpuCall(advance).run(op, inference);
       });
     });
   }

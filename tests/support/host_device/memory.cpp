@@ -32,6 +32,8 @@ struct Block {
   c10::DeviceIndex index;
   /// The one that it was allocated on, and those recorded since.
   std::unordered_set<c10::Stream> streams;
+  /// Then the graph frees it.
+  bool is_in_graph = false;
 };
 
 /// As in CUDA's caching allocator, the memory is someone else's as soon as those streams have come this far.
@@ -40,6 +42,11 @@ void release(void* context) {
   {
     const std::scoped_lock lock(books().mutex);
     books().bytes.at(block->index).decrease(block->bytes);
+  }
+  if (block->is_in_graph) {
+    if (is_capturing() && block->bytes > 0)
+      launch(current_stream(), [data = block->data, bytes = block->bytes] { std::memset(data, kSpoiled, bytes); });
+    return;
   }
   const std::shared_ptr<void> last_one_spoils(block->data,
                                               [bytes = block->bytes, leaks = ignores_events()](void* data) {
@@ -61,7 +68,8 @@ class Allocator final : public c10::DeviceAllocator {
     }
     void* data = c10::alloc_cpu(bytes);
     if (bytes > 0) std::memset(data, kSpoiled, bytes);
-    return {data, new Block{data, bytes, stream.device_index(), {stream}}, &release, stream.device()};
+    if (is_capturing()) keep_for_graph(std::shared_ptr<void>(data, &c10::free_cpu));
+    return {data, new Block{data, bytes, stream.device_index(), {stream}, is_capturing()}, &release, stream.device()};
   }
   void copy_data(void* to, const void* from, std::size_t bytes) const override { default_copy_data(to, from, bytes); }
 

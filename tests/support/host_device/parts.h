@@ -25,6 +25,13 @@ void synchronise(c10::Stream stream, bool counts = true);
 /// Whether work may be running out of order, so that no memory may be given back.
 bool ignores_events();
 
+/// Whether this thread is capturing a graph. Then `launch` adds to that, and `synchronise` throws.
+bool is_capturing();
+/// Adds something that the host does at each replay.
+void at_each_replay(std::function<void()> action);
+/// Keeps memory for as long as the graph that is being captured.
+void keep_for_graph(std::shared_ptr<void> memory);
+
 /// A CPU tensor over the same memory, which it does not own.
 at::Tensor cpu_alias(const at::Tensor& tensor);
 bool is_pinned(const void* address);
@@ -36,5 +43,6 @@ void register_streams();
 void register_memory();
 void register_kernels();
 void register_collectives();
+void register_graphs();
 
 }  // namespace heddle::testing::host_device

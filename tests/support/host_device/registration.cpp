@@ -75,6 +75,7 @@ void register_host_device() {
     at::RegisterPrivateUse1HooksInterface(new host_device::Hooks);
     host_device::register_kernels();
     host_device::register_collectives();
+    host_device::register_graphs();
   });
 }
 

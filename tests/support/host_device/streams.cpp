@@ -158,6 +158,7 @@ c10::Stream current_stream(c10::DeviceIndex index) { return stream_at(index, cur
 void enqueue(c10::Stream stream, std::function<void()> task) { lane_of(stream).push(std::move(task)); }
 
 void launch(c10::Stream stream, std::function<void()> kernel) {
+  if (is_capturing()) return at_each_replay([kernel = std::move(kernel)] { launch(current_stream(), kernel); });
   if (stream.id() != 0) ++side_launch_count;
   enqueue(stream, [kernel = std::move(kernel),
                    delay = stream.id() == 0 ? injected.default_stream_delay : injected.side_stream_delay] {
@@ -168,6 +169,7 @@ void launch(c10::Stream stream, std::function<void()> kernel) {
 }
 
 void synchronise(c10::Stream stream, bool counts) {
+  TORCH_CHECK(!is_capturing(), "hostdev cannot wait for a stream that is capturing");
   if (counts) ++synchronisation_count;
   Lane& lane = lane_of(stream);
   lane.wait_until_done(lane.pushed());
