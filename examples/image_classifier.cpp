@@ -90,16 +90,20 @@ bool train(heddle::Fabric& fabric, Model& model, const examples::LabelledImages&
                             {"epoch", epoch}, {"step", step},           {"epoch_loss", epoch_loss}};
   settings.checkpoints.resume(fabric, state);
 
+  const auto train_step = fabric.compile([&](const torch::data::Example<>& batch) {
+    optimizer.zero_grad();
+    auto loss = torch::nn::functional::cross_entropy(model->forward(batch.data), batch.target);
+    fabric.backward(loss);
+    optimizer.step();
+    scheduler.step();
+    return loss;
+  });
+
   heddle::Throughput throughput(fabric);
   for (; step < steps; ++epoch) {
     for (auto& batch : fabric.progress(loader, "epoch " + std::to_string(epoch))) {
       if (step == steps) break;
-      optimizer.zero_grad();
-      const auto loss = torch::nn::functional::cross_entropy(model->forward(batch.data), batch.target);
-      fabric.backward(loss);
-      optimizer.step();
-      scheduler.step();
-
+      const auto loss = train_step(batch);
       epoch_loss.add(loss, batch.target.size(0));
       throughput.add(batch.target.size(0));
       if (++step % settings.log_every == 0)

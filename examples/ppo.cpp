@@ -61,11 +61,12 @@ Tensor observe(const std::vector<CartPole>& worlds) {
 }
 
 /// Plays `kHorizon` steps in each environment, and adds the return of each episode that ends to `returns`.
-Experience play(const heddle::Fabric& fabric, const heddle::Module<AgentImpl>& agent, std::vector<CartPole>& worlds,
+template <class Act>
+Experience play(const heddle::Fabric& fabric, const Act& act, std::vector<CartPole>& worlds,
                 heddle::RunningMean& returns) {
   const torch::NoGradGuard no_grad;
   const auto ask = [&](const Tensor& observations) {
-    const auto [policy, value] = agent(fabric.to_device(observations));
+    const auto [policy, value] = act(fabric.to_device(observations));
     return std::pair(policy.cpu(), value.cpu());
   };
   const auto table = [] { return torch::zeros({kHorizon, kEnvironments}); };
@@ -130,18 +131,21 @@ int main(int argc, char** argv) try {
   worlds.reserve(kEnvironments);
   for (int64_t i = 0; i < kEnvironments; ++i) worlds.emplace_back((fabric.data_rank() * kEnvironments) + i);
 
+  const auto act = fabric.compile([&](const Tensor& observations) { return agent(observations); });
+  const auto learn = fabric.compile([&](const Experience& batch) {
+    optimizer.zero_grad();
+    fabric.backward(ppo_loss(agent, batch));
+    fabric.clip_gradients(optimizer, {.max_norm = 0.5});
+    optimizer.step();
+  });
+
   heddle::RunningMean returns(fabric);
   for (int round = 1; round <= most_rounds; ++round) {
     // Each rank has its own experience, so there is nothing to divide. Each round's loader shuffles in its own way.
-    const auto loader = fabric.setup_dataloader(heddle::TensorDataset(play(fabric, agent, worlds, returns)), kBatchSize,
+    const auto loader = fabric.setup_dataloader(heddle::TensorDataset(play(fabric, act, worlds, returns)), kBatchSize,
                                                 {.shard = false, .seed = round});
     for (int pass = 0; pass < kPasses; ++pass) {
-      for (const Experience& batch : loader) {
-        optimizer.zero_grad();
-        fabric.backward(ppo_loss(agent, batch));
-        fabric.clip_gradients(optimizer, {.max_norm = 0.5});
-        optimizer.step();
-      }
+      for (const Experience& batch : loader) learn(batch);
     }
     if (round % 4 != 0) continue;  // By then every environment has ended an episode.
     const double mean = returns.value();
