@@ -1,4 +1,4 @@
-"""Draws each workload's speed, relative to the better Fabric's, as SVG."""
+"""Draws each workload's speed, relative to the fastest peer's, as SVG."""
 
 import math
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from html import escape
 import report
 from measure import Sample
 
-COLOURS = {report.HEDDLE: "#1f6feb", report.PLAIN: "#9aa4af"}
+COLOURS = {report.COMPILED: "#1f6feb", report.HEDDLE: "#9aa4af"}
 PANEL_WIDTH, LABEL_WIDTH, BARS_WIDTH = 400, 90, 250
 ROW_HEIGHT, BAR_HEIGHT, TOP = 34, 13, 74
 
@@ -24,7 +24,7 @@ def panel(left: int, ranks: int, samples: Sequence[Sample]) -> list[str]:
     speeds = {}
     for row in report.step_time_rows(samples, {}):
         medians = report.medians_of(row)
-        speeds[row.label] = {name: report.better_fabric(medians) / medians[name] for name in COLOURS if name in medians}
+        speeds[row.label] = {name: report.best_peer(medians) / medians[name] for name in COLOURS if name in medians}
     unit = BARS_WIDTH / math.ceil(max(speed for row in speeds.values() for speed in row.values()))
     start = left + LABEL_WIDTH
     parts = [text(start, TOP - 10, f"{ranks} rank{'s' * (ranks > 1)}", 'font-weight="bold"')]
@@ -52,13 +52,13 @@ def draw(samples: Sequence[Sample], caption: str) -> str:
         text(
             10,
             20,
-            "Training speed, where the faster Python Fabric is 1 (red line)",
+            "Speed, where the fastest of Fabric, torch.compile and JAX is 1 (red line)",
             'font-size="15" font-weight="bold"',
         ),
         text(10, height - 10, caption, 'fill="#59636e"'),
     ]
     for index, (name, colour) in enumerate(COLOURS.items()):
-        parts += [bar(10 + 90 * index, 30, BAR_HEIGHT, colour), text(28 + 90 * index, 41, name)]
+        parts += [bar(10 + 130 * index, 30, BAR_HEIGHT, colour), text(28 + 130 * index, 41, name)]
     for index, (ranks, group) in enumerate(groups.items()):
         parts += panel(index * PANEL_WIDTH, ranks, group)
     return "\n".join([*parts, "</svg>", ""])

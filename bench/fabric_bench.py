@@ -2,65 +2,103 @@
 
 import argparse
 import json
-import math
-import statistics
-import time
-from pathlib import Path
+from collections.abc import Callable, Iterator
 
+import control
 import torch
 from lightning.fabric import Fabric
 from lightning.fabric.strategies import DDPStrategy, ModelParallelStrategy, Strategy
-from torch import nn
+from timing import LEARNING_RATE, OBSERVATIONS, SCHEDULES, peak_rss_mb, time_steps
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn import functional
-from torch.utils.data import DataLoader
-from workloads import WORKLOADS, GptBlock, Workload
+from workloads import WORKLOADS, GptBlock
 
-LEARNING_RATE = 1e-3
-
-
-def peak_rss_mb() -> float:
-    """Not getrusage: its figure includes the peak of the process that started this one."""
-    words = Path("/proc/self/status").read_text().split()
-    return int(words[words.index("VmHWM:") + 1]) * 1024 / 1e6
+Batch = tuple[Tensor, Tensor]
 
 
-def time_training(fabric: Fabric, workload: Workload, *, fused: bool) -> dict[str, float]:
-    """A step's time is the median over the epochs, less the first, which warms up."""
-    torch.manual_seed(0)
-    dataset = workload.dataset(workload.samples_per_rank * fabric.world_size)
-    loader = fabric.setup_dataloaders(DataLoader(dataset, workload.batch_size, shuffle=True))
-    network = workload.network()
-    model = fabric.setup_module(network)
-    # fused=False would also turn off the default's choice of implementation.
-    adam = torch.optim.Adam(model.parameters(), LEARNING_RATE, fused=True if fused else None)
-    optimizer = fabric.setup_optimizers(adam)
+class WithLoss(nn.Module):
+    """Lets torch.compile fuse the loss too."""
 
-    first_step_at = 0.0
-    ms_per_step = []
-    for _ in range(workload.epochs):
-        start = time.perf_counter()
-        for data, target in loader:
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, data: Tensor, target: Tensor) -> Tensor:
+        return functional.cross_entropy(self.network(data).flatten(0, -2), target.flatten())
+
+
+class Peer:
+    """Fabric at its fastest: batches by one index, fused Adam, and gradients that view DDP's buckets."""
+
+    def __init__(self, fabric: Fabric, *, compiles: bool, channels_last: bool) -> None:
+        self.fabric, self.compiles, self.channels_last = fabric, compiles, channels_last
+
+    def prepared(self, network: nn.Module) -> nn.Module:
+        if self.channels_last:
+            network = network.to(memory_format=torch.channels_last)
+        mode = "reduce-overhead" if self.fabric.device.type == "cuda" else None
+        return torch.compile(network, mode=mode, dynamic=False) if self.compiles else network
+
+    def set_up(self, network: nn.Module) -> nn.Module:
+        return self.fabric.setup_module(self.prepared(network))
+
+    def time_training(self, name: str, step: Callable[[Batch], Tensor], samples: Batch) -> dict[str, float]:
+        fabric, schedule = self.fabric, SCHEDULES[name]
+        data, target = (
+            fabric.to_device(each[fabric.global_rank :: fabric.world_size].contiguous()) for each in samples
+        )
+        if self.channels_last:
+            data = data.contiguous(memory_format=torch.channels_last)
+
+        def batches() -> Iterator[Batch]:
+            for rows in torch.randperm(len(data), device=data.device).split(schedule.batch_size):
+                yield data[rows], target[rows]
+
+        return time_steps(step, batches, schedule.epochs, Tensor.item)
+
+    def run_supervised(self, name: str) -> tuple[nn.Module, dict[str, float]]:
+        model = self.set_up(WithLoss(WORKLOADS[name].network()))
+        optimizer = torch.optim.Adam(model.parameters(), LEARNING_RATE, fused=True)
+
+        def step(batch: Batch) -> Tensor:
             optimizer.zero_grad()
-            loss = functional.cross_entropy(model(data).flatten(0, -2), target.flatten())
-            fabric.backward(loss)
+            loss = model(*batch)
+            self.fabric.backward(loss)
             optimizer.step()
-            first_step_at = first_step_at or time.time()
-        if not math.isfinite(loss.item()):
-            raise RuntimeError("the loss is not finite")
-        ms_per_step.append(1000 * (time.perf_counter() - start) / len(loader))
+            return loss
 
-    return {
-        "ranks": fabric.world_size,
-        "threads": torch.get_num_threads(),
-        "parameters": sum(parameter.numel() for parameter in network.parameters()),
-        "ms_per_step": statistics.median(ms_per_step[1:]),
-        "first_step_at": first_step_at,
-        "peak_rss_mb": float(
-            fabric.strategy.all_reduce(torch.tensor(peak_rss_mb(), device=fabric.device), reduce_op="max")
-        ),
-    }
+        samples = WORKLOADS[name].samples(SCHEDULES[name].samples_per_rank * self.fabric.world_size)
+        return model, self.time_training(name, step, samples)
+
+    def run_sac(self) -> tuple[nn.Module, dict[str, float]]:
+        sac = control.Sac(self.fabric, self.set_up)
+        samples = control.transitions(SCHEDULES["sac"].samples_per_rank * self.fabric.world_size)
+        return sac, self.time_training("sac", sac.update, samples)
+
+    def run_policy(self) -> tuple[nn.Module, dict[str, float]]:
+        """Without Fabric's wrapper, which inference does not need."""
+        device, schedule = self.fabric.device, SCHEDULES["policy"]
+        policy = self.prepared(control.small_policy().to(device))
+        observations = list(torch.randn(schedule.samples_per_rank, 1, OBSERVATIONS))
+        with torch.inference_mode(), self.fabric.autocast():
+            return policy, time_steps(
+                lambda x: policy(x.to(device)).cpu(), lambda: observations, schedule.epochs, lambda y: float(y.sum())
+            )
+
+    def run(self, name: str) -> dict[str, float]:
+        torch.manual_seed(0)
+        model, times = (
+            self.run_sac() if name == "sac" else self.run_policy() if name == "policy" else self.run_supervised(name)
+        )
+        peak = self.fabric.strategy.all_reduce(torch.tensor(peak_rss_mb(), device=self.fabric.device), reduce_op="max")
+        return times | {
+            "ranks": self.fabric.world_size,
+            "threads": torch.get_num_threads(),
+            "parameters": sum(parameter.numel() for parameter in model.parameters()),
+            "peak_rss_mb": float(peak),
+        }
 
 
 def shard_blocks(network: nn.Module, mesh: DeviceMesh) -> nn.Module:
@@ -72,16 +110,17 @@ def shard_blocks(network: nn.Module, mesh: DeviceMesh) -> nn.Module:
 def strategy_for(args: argparse.Namespace) -> Strategy | str:
     if args.fsdp2:
         return ModelParallelStrategy(shard_blocks, data_parallel_size=args.devices, tensor_parallel_size=1)
-    return "auto" if args.devices == 1 else DDPStrategy(gradient_as_bucket_view=args.tuned)
+    return "auto" if args.devices == 1 else DDPStrategy(gradient_as_bucket_view=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="+", choices=WORKLOADS, help="run in this order")
+    parser.add_argument("workloads", nargs="+", choices=SCHEDULES, help="run in this order")
     parser.add_argument("--accelerator", default="cpu")
     parser.add_argument("--devices", type=int, default=1)
     parser.add_argument("--precision", default="32-true")
-    parser.add_argument("--tuned", action="store_true", help="use fused Adam, and gradients that view DDP's buckets")
+    parser.add_argument("--compile", action="store_true", help='use torch.compile; on CUDA, with "reduce-overhead"')
+    parser.add_argument("--channels-last", action="store_true", help="for the convolutional workloads")
     parser.add_argument("--fsdp2", action="store_true", help="shard each of the gpt workload's blocks")
     args = parser.parse_args()
 
@@ -92,9 +131,9 @@ def main() -> None:
         precision=args.precision,
     )
     fabric.launch()
+    peer = Peer(fabric, compiles=args.compile, channels_last=args.channels_last)
     for name in args.workloads:
-        result = time_training(fabric, WORKLOADS[name], fused=args.tuned)
-        fabric.print(json.dumps({"workload": name, **result}), flush=True)
+        fabric.print(json.dumps({"workload": name, **peer.run(name)}), flush=True)
 
 
 if __name__ == "__main__":

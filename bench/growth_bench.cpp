@@ -110,6 +110,34 @@ void run_replay_buffer(heddle::Fabric& fabric, const Task& task) {
   measure(fabric, [&] { fabric.save(task.folder / "checkpoint", state); });
 }
 
+/// A step of a residual MLP with `size` layers, of about 16 operators each.
+void run_compile(heddle::Fabric& fabric, const Task& task) {
+  torch::nn::Sequential layers;
+  for (std::int64_t i = 0; i < task.size; ++i) layers->push_back(torch::nn::Linear(64, 64));
+  const auto model = fabric.setup(layers);
+  auto optimizer = fabric.setup(torch::optim::Adam(model->parameters()));
+  const auto forward = [](torch::nn::SequentialImpl& all, torch::Tensor x) {
+    for (auto& layer : all) x = x + 0.01 * layer.forward(x).tanh() * x.sigmoid();
+    return x;
+  };
+  const auto step = [&](const torch::Tensor& x) {
+    optimizer.zero_grad();
+    fabric.backward(model.call(forward, x).square().mean());
+    optimizer.step();
+  };
+  const auto compiled = fabric.compile(step, {.strict = true});
+  const torch::Tensor batch = torch::randn({256, 64});
+  const int calls_before = task.phase == "later call" ? 4 : 0;
+  for (int i = 0; i < 3; ++i) step(batch);
+  for (int i = 0; i < calls_before; ++i) compiled(batch);
+  // The process's peak would be that of the calls before.
+  fabric.reset_peak_memory();
+  const auto start = std::chrono::steady_clock::now();
+  task.phase == "as written" ? step(batch) : compiled(batch);
+  const std::chrono::duration<double> time = std::chrono::steady_clock::now() - start;
+  fabric.out() << "measured " << time.count() << ' ' << static_cast<double>(fabric.memory().peak) / 1e6 << '\n';
+}
+
 struct Case {
   std::string name;
   std::string label;
@@ -131,7 +159,13 @@ std::vector<Case> all_cases() {
           {"events", "Resume an event file", "steps", 5'000, {"write", "1 name", "100 names"}, events},
           {"loader", "Sequential loader", "samples", 100'000'000, {"first 1,000 batches"}, run_loader},
           {"all_reduce", "`all_reduce` on 2 ranks", "bytes", 40'000'000, {"sum"}, run_all_reduce, 2},
-          {"replay", "Replay buffer", "structs", 100'000, {"save", "load"}, run_replay_buffer}};
+          {"replay", "Replay buffer", "structs", 100'000, {"save", "load"}, run_replay_buffer},
+          {"compile",
+           "A step, with all its tensors",
+           "layers",
+           100,
+           {"as written", "first compiled call", "later call"},
+           run_compile}};
 }
 
 void print_rows(const Case& each) {
@@ -147,7 +181,7 @@ void print_rows(const Case& each) {
       double megabytes = 0;
       for (std::string word; words >> word;) {
         if (word != "measured" || !(words >> seconds >> megabytes)) continue;
-        cells[phase] += c10::str(std::fixed, std::setprecision(2), ' ', seconds, " | ", std::lround(megabytes), " |");
+        cells[phase] += c10::str(std::fixed, std::setprecision(3), ' ', seconds, " | ", std::lround(megabytes), " |");
       }
     }
   }

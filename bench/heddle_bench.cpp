@@ -20,6 +20,7 @@
 #include <vector>
 
 #include "common/launch_flags.h"
+#include "control.h"
 #include "peak_rss.h"
 #include "row_dataset.h"
 #include "workloads.h"
@@ -34,6 +35,7 @@ struct Result {
   double first_step_at = 0;  ///< Unix time at which the first step ended.
   double peak_rss_mb = 0;    ///< Of the largest rank, since its process started.
   int64_t parameters = 0;
+  double flops = 0;
 };
 
 double unix_time() {
@@ -65,30 +67,31 @@ auto step_of(Model& model, torch::optim::Optimizer& optimizer, Backward backward
 }
 
 /// A step is all that the loop does: load a batch, forward, backward, reduce and update. Its time is the median over
-/// the epochs, less the first, which warms up. With no number of epochs, it takes turns.
-template <class Model, class Loader>
-Result time_training(Model& model, Loader& loader, std::optional<int> epochs, const Step& step) {
+/// the second half of the epochs, as the first warms up. With no number of epochs, it takes turns.
+template <class Batches>
+Result time_steps(const std::vector<torch::Tensor>& parameters, Batches& batches, std::optional<int> epochs,
+                  const Step& step) {
   Result result;
   const auto time_epoch = [&] {
     const auto start = std::chrono::steady_clock::now();
     int steps = 0;
     torch::Tensor loss;
-    for (auto& batch : *loader) {
+    for (auto& batch : batches) {
       loss = step(batch);
       if (result.first_step_at == 0) result.first_step_at = unix_time();
       ++steps;
     }
     // Reading the loss also waits for a device that runs behind the host.
-    if (!std::isfinite(loss.item<double>())) throw std::runtime_error("the loss is not finite");
+    if (!std::isfinite(loss.sum().item<double>())) throw std::runtime_error("the loss is not finite");
     return std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - start).count() / steps;
   };
   if (!epochs) take_turns(time_epoch);
   std::vector<double> ms_per_step(*epochs);
   std::ranges::generate(ms_per_step, time_epoch);
 
-  result.ms_per_step = torch::tensor(ms_per_step, torch::kFloat64).slice(0, 1).quantile(0.5).item<double>();
+  result.ms_per_step = torch::tensor(ms_per_step, torch::kFloat64).slice(0, *epochs / 2).quantile(0.5).item<double>();
   result.peak_rss_mb = peak_rss_mb();
-  for (const auto& parameter : model->parameters()) result.parameters += parameter.numel();
+  for (const auto& parameter : parameters) result.parameters += parameter.numel();
   return result;
 }
 
@@ -100,37 +103,73 @@ Samples make_samples(const Workload& workload, int ranks) {
 
 auto row_by_row(const Samples& samples) { return RowDataset(samples).map(torch::data::transforms::Stack<>()); }
 
-Result run_plain(const Workload& workload) {
+Result run_plain(const Workload& workload, bool takes_turns) {
   auto loader = torch::data::make_data_loader(row_by_row(make_samples(workload, 1)), workload.batch_size);
   const auto run = [&](auto model) {
     torch::optim::Adam optimizer(model->parameters(), kLearningRate);
-    return time_training(model, loader, workload.epochs,
-                         step_of(model, optimizer, [](const auto& loss) { loss.backward(); }));
+    return time_steps(model->parameters(), *loader, takes_turns ? std::nullopt : std::optional(workload.epochs),
+                      step_of(model, optimizer, [](const auto& loss) { loss.backward(); }));
   };
   return std::visit(run, workload.network());
 }
 
-Result run_heddle(heddle::Fabric& fabric, const Workload& workload, bool by_rows, bool compiles) {
-  const Samples samples = make_samples(workload, fabric.world_size());
-  auto loader = by_rows ? fabric.setup_dataloader(row_by_row(samples), workload.batch_size)
-                        : fabric.setup_dataloader(heddle::TensorDataset(samples), workload.batch_size);
+/// What to do with a step: time it, or count its arithmetic.
+struct Trial {
+  heddle::Fabric& fabric;
+  bool by_rows = false;
+  bool compiles = false;
+  bool takes_turns = false;
+  bool counts_flops = false;
+
+  template <class Batches>
+  Result run(const std::vector<torch::Tensor>& parameters, Batches& batches, int epochs, const Step& step) const {
+    if (counts_flops) return {.flops = heddle::count_flops([&] { step(*batches.begin()); })};
+    Result result = time_steps(parameters, batches, takes_turns ? std::nullopt : std::optional(epochs), step);
+    result.peak_rss_mb = fabric.all_reduce(result.peak_rss_mb, heddle::Reduce::kMax);
+    return result;
+  }
+
+  [[nodiscard]] Step prepared(const Step& step) const {
+    return compiles ? fabric.compile(step, {.strict = true}) : step;
+  }
+
+  [[nodiscard]] auto loader(const Samples& samples, size_t batch_size) const {
+    const heddle::LoaderOptions own_order{.seed = static_cast<uint64_t>(samples.data.numel())};
+    return by_rows ? fabric.setup_dataloader(row_by_row(samples), batch_size, own_order)
+                   : fabric.setup_dataloader(heddle::TensorDataset(samples), batch_size, own_order);
+  }
+};
+
+Result run_supervised(const Trial& trial, const Workload& workload) {
+  heddle::Fabric& fabric = trial.fabric;
+  auto loader = trial.loader(make_samples(workload, fabric.world_size()), workload.batch_size);
   const auto run = [&](const auto& network) {
     auto model = fabric.setup(network);
     auto optimizer = fabric.setup(torch::optim::Adam(model->parameters(), kLearningRate));
     const Step step = step_of(model, optimizer, [&](const auto& loss) { fabric.backward(loss); });
-    return time_training(model, loader, workload.epochs, compiles ? fabric.compile(step, {.strict = true}) : step);
+    return trial.run(model->parameters(), *loader, workload.epochs, trial.prepared(step));
   };
-  Result result = std::visit(run, workload.network());
-  result.peak_rss_mb = fabric.all_reduce(result.peak_rss_mb, heddle::Reduce::kMax);
-  return result;
+  return std::visit(run, workload.network());
 }
 
-double flops_per_step(const Workload& workload) {
-  const Samples batch = workload.samples(static_cast<int64_t>(workload.batch_size));
-  const auto count = [&](auto model) {
-    return heddle::count_flops([&] { model->forward(batch.data).sum().backward(); });
-  };
-  return std::visit(count, workload.network());
+Result run_sac(const Trial& trial) {
+  torch::manual_seed(0);
+  auto loader = trial.loader(transitions(4096 * trial.fabric.world_size()), 256);
+  Sac sac(trial.fabric, kLearningRate);
+  return trial.run(sac.parameters(), *loader, 10,
+                   trial.prepared([&](const Samples& batch) { return sac.update(batch); }));
+}
+
+/// Each observation comes from the host, and each action goes back to it.
+Result run_policy(const Trial& trial) {
+  const auto policy = trial.fabric.setup(small_policy());
+  std::vector<Samples> observations(500);
+  for (Samples& each : observations) each.data = torch::randn({1, kObservations});
+  const c10::InferenceMode inference;
+  const Step act = trial.prepared([&](const Samples& given) { return policy(given.data); });
+  const torch::Device device = trial.fabric.device();
+  return trial.run(policy->parameters(), observations, 20,
+                   [&](const Samples& given) { return act({given.data.to(device), {}}).cpu(); });
 }
 
 void print(std::ostream& out, const std::string& workload, int ranks, const Result& result) {
@@ -145,43 +184,47 @@ void print(std::ostream& out, const std::string& workload, int ranks, const Resu
 }  // namespace bench
 
 int main(int argc, char** argv) try {
-  auto workloads = bench::workloads();
+  const auto workloads = bench::workloads();
+  std::vector<std::string> known = {"sac", "policy"};
+  for (const auto& named : workloads) known.push_back(named.first);
   std::vector<std::string> names;
   bool plain = false;
   bool by_rows = false;
   bool compiles = false;
   bool counts_flops = false;
+  bool takes_turns = false;
   heddle::Options options;
   CLI::App app("Times training steps and prints a line of JSON per workload.");
   examples::add_launch_flags(app, options);
-  app.add_option("workloads", names, "Run in this order")->required()->check(CLI::IsMember(workloads));
+  app.add_option("workloads", names, "Run in this order")->required()->check(CLI::IsMember(known));
   app.add_flag("--plain", plain, "Leave Heddle out: stock Adam and make_data_loader, in fp32 on the CPU")
       ->excludes("--accelerator", "--devices", "--strategy", "--precision");
   app.add_flag("--by-rows", by_rows, "Stack each batch from its samples, as the plain loop does");
   app.add_flag("--compile", compiles, "Run the step through fabric.compile")->excludes("--plain");
   app.add_flag("--flops", counts_flops, "Only print the arithmetic of one step, a number per line");
-  app.add_flag_callback(
-         "--turns",
-         [&] {
-           for (auto& named : workloads) named.second.epochs.reset();
-         },
-         "For tuning.py: print a time and stop with SIGSTOP, without end")
+  app.add_flag("--turns", takes_turns, "For tuning.py: print a time and stop with SIGSTOP, without end")
       ->excludes("--devices");
   app.set_version_flag("--libtorch-version", TORCH_VERSION);
   CLI11_PARSE(app, argc, argv);
 
-  if (counts_flops) {
-    for (const auto& name : names) std::cout << bench::flops_per_step(workloads.at(name)) << '\n';
-    return 0;
-  }
   if (plain) {
-    for (const auto& name : names) bench::print(std::cout, name, 1, bench::run_plain(workloads.at(name)));
+    for (const auto& name : names) {
+      if (!workloads.contains(name)) throw std::runtime_error(name + " has no plain loop");
+      bench::print(std::cout, name, 1, bench::run_plain(workloads.at(name), takes_turns));
+    }
     return 0;
   }
   auto fabric = heddle::launch(options);
+  const bench::Trial trial{fabric, by_rows, compiles, takes_turns, counts_flops};
   for (const auto& name : names) {
-    bench::print(fabric.out(), name, fabric.world_size(),
-                 bench::run_heddle(fabric, workloads.at(name), by_rows, compiles));
+    const bench::Result result = name == "sac"      ? bench::run_sac(trial)
+                                 : name == "policy" ? bench::run_policy(trial)
+                                                    : bench::run_supervised(trial, workloads.at(name));
+    if (counts_flops) {
+      fabric.out() << result.flops << '\n';
+    } else {
+      bench::print(fabric.out(), name, fabric.world_size(), result);
+    }
   }
 } catch (const std::exception& error) {
   std::cerr << "heddle_bench: " << error.what() << '\n';

@@ -5,7 +5,7 @@ import shlex
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 
@@ -20,6 +20,8 @@ class Contender:
     name: str
     ranks: int
     command: Sequence[str]
+    # The workloads that it runs, if not all.
+    only: Collection[str] | None = None
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,9 @@ def output_of(command: Sequence[str]) -> str:
 
 
 def run_once(contender: Contender, workloads: Sequence[str]) -> list[Sample]:
+    workloads = [name for name in workloads if contender.only is None or name in contender.only]
+    if not workloads:
+        return []
     started_at = time.time()
     output = output_of([*contender.command, *workloads])
     samples = []
@@ -73,7 +78,7 @@ def check_same_models(samples: Sequence[Sample]) -> None:
         if sample.parameters != other.parameters:
             raise BenchError(
                 f"{sample.workload} has {sample.parameters} parameters in {sample.contender} "
-                f"and {other.parameters} in {other.contender}. Make workloads.h and workloads.py agree."
+                f"and {other.parameters} in {other.contender}. Make their definitions agree."
             )
 
 

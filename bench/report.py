@@ -8,16 +8,32 @@ from dataclasses import dataclass, replace
 from measure import Sample
 
 HEDDLE = "Heddle"
+COMPILED = "Heddle, compiled"
 PLAIN = "Plain LibTorch"
 FABRIC = "Fabric"
-TUNED_FABRIC = "Fabric, tuned"
+CHANNELS_LAST = "Fabric, channels-last"
+TORCH_COMPILE = "torch.compile"
+JAX = "JAX"
+JAX_INLINE = "JAX, inline"
+PEERS = (FABRIC, CHANNELS_LAST, TORCH_COMPILE, JAX, JAX_INLINE)
 
-# The project's goals, by device and precision, and number of ranks: how many times better than the better Fabric.
+# The goals for a compiled step, by device and precision, and number of ranks: how many times the fastest peer's speed.
+ON_THE_CPU = {
+    "iris": 4,
+    "mlp": 1.8,
+    "gpt": 1.25,
+    "resnet50": 2,
+    "gru": 1.4,
+    "convnet": 1.5,
+    "embeddings": 2,
+    "sac": 1.5,
+}
+ON_A_GPU = dict.fromkeys(ON_THE_CPU, 1.0) | {"iris": 3.0, "mlp": 3.0, "sac": 3.0, "policy": 1.0}
 SPEED_TARGETS = {
-    ("cpu 32-true", 1): {"iris": 5.0, "mlp": 2.5, "gpt": 1.8, "resnet50": 1.7},
-    ("cpu 32-true", 2): {"iris": 15.0, "mlp": 8.0, "gpt": 1.8, "resnet50": 1.7},
-    ("cpu bf16-mixed", 1): {"gpt": 1.5, "resnet50": 1.5},
-    ("cuda 32-true", 1): {"iris": 2.0, "mlp": 2.0, "gpt": 1.0, "resnet50": 1.0},
+    ("cpu 32-true", 1): ON_THE_CPU | {"policy": 4.0},
+    ("cpu 32-true", 2): ON_THE_CPU,
+    ("cpu bf16-mixed", 1): {"gpt": 1.3, "resnet50": 1.3},
+    ("cuda 32-true", 1): ON_A_GPU,
 }
 START_UP_TARGETS = {("cpu 32-true", 2): 5.0}
 MEMORY_TARGETS = {("cpu 32-true", 2): 2.0}
@@ -51,8 +67,8 @@ def medians_of(row: Row) -> dict[str, float]:
     return {name: statistics.median(values) for name, values in row.values.items()}
 
 
-def better_fabric(medians: dict[str, float]) -> float:
-    return min(medians[name] for name in (FABRIC, TUNED_FABRIC) if name in medians)
+def best_peer(medians: dict[str, float]) -> float:
+    return min(medians[name] for name in PEERS if name in medians)
 
 
 def cells(row: Row) -> dict[str, str]:
@@ -61,17 +77,18 @@ def cells(row: Row) -> dict[str, str]:
     columns = {"": row.label} | {name: summarize(values) for name, values in row.values.items()}
     if row.floor is not None:
         columns["Floor"] = summarize([row.floor])
-    if PLAIN in medians:
-        columns["vs plain"] = f"{medians[PLAIN] / medians[HEDDLE]:.2f}x"
-    ratio = better_fabric(medians) / medians[HEDDLE]
-    columns["vs better Fabric"] = f"{ratio:.2f}x"
+    ratio = best_peer(medians) / medians[COMPILED]
+    columns["As written"] = f"{best_peer(medians) / medians[HEDDLE]:.2f}x"
+    columns["Compiled"] = f"{ratio:.2f}x"
     if row.target is not None:
         columns["Target"] = f"{row.target:g}x, {'met' if ratio >= row.target else '**missed**'}"
     return columns
 
 
 def table(title: str, rows: Sequence[Row]) -> str:
-    return markdown(title, [cells(row) for row in rows])
+    body = [cells(row) for row in rows]
+    contenders = [name for name in ("", HEDDLE, COMPILED, PLAIN, *PEERS) if any(name in line for line in body)]
+    return markdown(title, [dict.fromkeys(contenders, "") | line for line in body])
 
 
 def markdown(title: str, body: Sequence[dict[str, str]]) -> str:
@@ -99,7 +116,7 @@ def step_time_table(samples: Sequence[Sample], setting: str, ranks: int, floors:
 def start_up_table(samples: Sequence[Sample], setting: str, ranks: int) -> str:
     """Uses the workload that each process ran first: the later ones start late and inherit its peak."""
     workload = samples[0].workload
-    first = [sample for sample in samples if sample.workload == workload]
+    first = [s for s in samples if s.workload == workload and s.contender not in (TORCH_COMPILE, JAX_INLINE)]
     # The targets are about the frameworks' own cost, which only the smallest workload isolates.
     time_target = START_UP_TARGETS.get((setting, ranks)) if workload == "iris" else None
     memory_target = MEMORY_TARGETS.get((setting, ranks)) if workload == "iris" else None

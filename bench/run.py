@@ -1,4 +1,4 @@
-"""Compares Heddle with plain LibTorch and with Lightning Fabric, prints Markdown tables, and draws a chart.
+"""Compares Heddle with plain LibTorch, Fabric, torch.compile and JAX, prints Markdown tables, and draws a chart.
 
 Run it on an idle machine, with a Python that has lightning and the PyTorch release that the binary was built with.
 """
@@ -15,10 +15,15 @@ from pathlib import Path
 import chart
 import report
 from measure import BenchError, Contender, output_of, run_rounds
+from timing import SCHEDULES
 
 # Smallest first: a process runs them in this order, and the first one gives its start-up time and memory.
-WORKLOADS = ["iris", "mlp", "gpt", "resnet50", "gru", "convnet", "embeddings"]
+SUPERVISED = ["iris", "mlp", "gpt", "resnet50", "gru", "convnet", "embeddings"]
+TRAINED = [*SUPERVISED, "sac"]
+WORKLOADS = [*TRAINED, "policy"]
+CONVOLUTIONAL = ["resnet50", "convnet"]
 FP32 = "32-true"
+VECTORS = {"amx_bf16": "AVX-512 and AMX", "avx512f": "AVX-512", "avx2": "AVX2"}
 
 
 def positive(text: str) -> int:
@@ -30,6 +35,7 @@ def positive(text: str) -> int:
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--binary", type=Path, required=True, help="the heddle_bench program")
+    parser.add_argument("--jax", type=Path, help="a Python that has jax and optax; without it JAX is left out")
     parser.add_argument("--accelerator", default="cpu", help="default: cpu, the only one with a plain loop")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS, help="default: all")
     parser.add_argument("--ranks", nargs="+", type=positive, default=[1, 2], help="default: 1 2")
@@ -57,19 +63,48 @@ def common_libtorch_version(binary: Path) -> str:
     return ours
 
 
+def generation_of(vendor: str, family: int, model: int, flags: str) -> str:
+    """A virtual machine often hides it from the CPU's name."""
+    if vendor == "AuthenticAMD" and family in (25, 26):
+        return "Zen 5" if family == 26 else "Zen 4" if "avx512f" in flags else "Zen 3"
+    widest = next((name for flag, name in VECTORS.items() if flag in flags.split()), "no AVX2")
+    return f"family {family}, model {model}, {widest}"
+
+
 def describe_machine() -> str:
-    model = re.search(r"^model name\s*: (.+)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
-    return f"{model[1] if model else platform.machine()}, {len(os.sched_getaffinity(0))} logical CPUs"
+    fields = dict(re.findall(r"^(.+?)\s*: (.+)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE))
+    name = platform.machine()
+    if "vendor_id" in fields:
+        generation = generation_of(
+            fields["vendor_id"], int(fields["cpu family"]), int(fields["model"]), fields["flags"]
+        )
+        name = f"{fields['model name']} ({generation})"
+    return f"{name}, {len(os.sched_getaffinity(0))} logical CPUs"
 
 
-def contenders(binary: Path, accelerator: str, ranks: int, precision: str) -> list[Contender]:
+def contenders(binary: Path, accelerator: str, ranks: int, precision: str, jax: Path | None = None) -> list[Contender]:
     options = ["--accelerator", accelerator, "--devices", str(ranks), "--precision", precision]
+    heddle = [str(binary), *options]
     fabric = [sys.executable, str(Path(__file__).with_name("fabric_bench.py")), *options]
-    commands = {report.HEDDLE: [str(binary), *options]}
-    if ranks == 1 and precision == FP32 and accelerator == "cpu":
-        commands[report.PLAIN] = [str(binary), "--plain"]
-    commands |= {report.FABRIC: fabric, report.TUNED_FABRIC: [*fabric, "--tuned"]}
-    return [Contender(name, ranks, command) for name, command in commands.items()]
+    only = None if ranks == 1 else TRAINED
+    field = [
+        Contender(report.HEDDLE, ranks, heddle, only),
+        Contender(report.COMPILED, ranks, [*heddle, "--compile"], only),
+        Contender(report.FABRIC, ranks, fabric, only),
+        Contender(report.CHANNELS_LAST, ranks, [*fabric, "--channels-last"], CONVOLUTIONAL),
+    ]
+    if ranks > 1:
+        return field
+    # torch.compile does not trace nn.GRU.
+    field.append(Contender(report.TORCH_COMPILE, 1, [*fabric, "--compile"], set(WORKLOADS) - {"gru"}))
+    if precision != FP32 or accelerator != "cpu":
+        return field
+    field.append(Contender(report.PLAIN, 1, [str(binary), "--plain"], set(SCHEDULES) - {"sac", "policy"}))
+    if jax is not None:
+        command = [str(jax), str(Path(__file__).with_name("jax_bench.py"))]
+        field.append(Contender(report.JAX, 1, command, set(WORKLOADS) - {"resnet50"}))
+        field.append(Contender(report.JAX_INLINE, 1, [*command, "--inline"], ["iris", "mlp", "sac", "policy"]))
+    return field
 
 
 def arithmetic_floors(binary: Path, workloads: list[str], precision: str) -> tuple[float, dict[str, float]]:
@@ -84,19 +119,19 @@ def main() -> None:
     args = parse_arguments()
     binary = args.binary.resolve()
     versions = f"LibTorch {common_libtorch_version(binary)}, Lightning {installed_version('lightning')}"
+    if args.jax is not None:
+        versions += ", JAX " + output_of([str(args.jax), "-c", "import jax; print(jax.__version__)"]).strip()
 
     field = [
         each
         for ranks in sorted(set(args.ranks))
-        for each in contenders(binary, args.accelerator, ranks, args.precision)
+        for each in contenders(binary, args.accelerator, ranks, args.precision, args.jax)
     ]
     workloads = [name for name in WORKLOADS if name in args.workloads]
     samples = run_rounds(field, workloads, args.rounds)
 
     setting = f"{describe_machine()}; {versions}; {args.accelerator}, {args.precision}."
-    heading = (
-        f"{setting}\nMedians of {args.rounds} interleaved round(s), ± half their range. A ratio above 1 favours Heddle."
-    )
+    heading = f"{setting}\nMedians of {args.rounds} interleaved round(s), ± half their range. Ratios are the best peer's figure over Heddle's."
     floors: dict[str, float] = {}
     # machine_bench multiplies fp32 matrices, under autocast if the precision has it.
     if args.accelerator == "cpu" and (args.precision == FP32 or args.precision.endswith("-mixed")):

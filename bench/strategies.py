@@ -36,7 +36,7 @@ def time_table(binary: Path) -> str:
 
 def python_table(binary: Path, rounds: int) -> str:
     heddle = [str(binary), "--accelerator", "cpu", "--devices", "2", "--strategy", "fsdp"]
-    python = [sys.executable, str(Path(__file__).with_name("fabric_bench.py")), "--devices", "2", "--tuned", "--fsdp2"]
+    python = [sys.executable, str(Path(__file__).with_name("fabric_bench.py")), "--devices", "2", "--fsdp2"]
     samples = run_rounds([Contender("fsdp", 2, heddle), Contender(FSDP2, 2, python)], ["gpt"], rounds)
     times = report.make_row("", samples, lambda sample: sample.ms_per_step, None).values
     ratio = statistics.median(times[FSDP2]) / statistics.median(times["fsdp"])

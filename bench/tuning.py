@@ -8,38 +8,65 @@ import sys
 from pathlib import Path
 
 import report
-from measure import BenchError, output_of, run_rounds
-from run import FP32, WORKLOADS, contenders, describe_machine, positive
+from measure import BenchError, Contender, output_of, run_rounds
+from run import FP32, SUPERVISED, WORKLOADS, contenders, describe_machine, positive
 from turns import take_turns
 
-TUNINGS = ["allocator", "products", "attention", "convolution", "batch_norm", "adam"]
+TUNINGS = ["allocator", "products", "attention", "convolution", "batch_norm", "max_pool", "adam"]
+PASSES = [
+    "channels_last",
+    "sibling_products",
+    "direct_kernels",
+    "winograd",
+    "fusion",
+    "into_buckets",
+    "in_place",
+    "arena",
+]
+TABLES = ["gains", "passes", "buckets", "drift", "shapes", "all_reduce", "growth"]
 GROWTH = {"mlp": "mlp", "mlp_parameters_x10": "10x the parameters", "mlp_samples_x10": "10x the samples"}
 
 
-def gains_table(binary: Path, workloads: list[str], tunings: list[str], turns: int) -> str:
-    commands = {report.HEDDLE: [str(binary)]}
-    commands |= {name: ["env", f"HEDDLE_TUNE_OFF={name}", str(binary)] for name in tunings}
-    commands["TensorDataset"] = [str(binary), "--by-rows"]
-    commands["all of `tune`"] = ["env", "HEDDLE_TUNE=0", str(binary)]
-    commands["Heddle altogether"] = [str(binary), "--plain"]
+def ratios_table(title: str, commands: dict[str, list[str]], workloads: list[str], turns: int) -> str:
+    """Each command's time over the first's."""
     body = []
     for workload in workloads:
         times = take_turns({name: [*command, "--turns", workload] for name, command in commands.items()}, turns)
-        own = times.pop(report.HEDDLE)
+        own = times.pop(next(iter(commands)))
         ratios = {name: statistics.median(map(operator.truediv, each, own)) for name, each in times.items()}
         body.append({"": workload} | {name: f"{ratio:.2f}x" for name, ratio in ratios.items()})
-    return report.markdown(f"Time of a step without each, on 1 rank: the median of {turns} turns", body)
+    return report.markdown(f"{title}, on 1 rank: the median of {turns} turns", body)
 
 
-def compile_table(binary: Path, workloads: list[str], turns: int) -> str:
-    body = []
-    for workload in workloads:
-        written = [str(binary), "--turns", workload]
-        times = take_turns({"As written": written, "Compiled": [*written, "--compile"]}, turns)
-        ratio = statistics.median(map(operator.truediv, times["As written"], times["Compiled"]))
-        medians = {name: f"{statistics.median(each):.3g}" for name, each in times.items()}
-        body.append({"": workload} | medians | {"Gain": f"{ratio:.2f}x"})
-    return report.markdown(f"Milliseconds per step with `fabric.compile`, on 1 rank: the median of {turns} turns", body)
+def without_each(command: list[str], names: list[str]) -> dict[str, list[str]]:
+    return {report.HEDDLE: command} | {name: ["env", f"HEDDLE_TUNE_OFF={name}", *command] for name in names}
+
+
+def gains_table(binary: Path, workloads: list[str], tunings: list[str], turns: int) -> str:
+    commands = without_each([str(binary)], [name for name in tunings if name in TUNINGS])
+    commands["TensorDataset"] = [str(binary), "--by-rows"]
+    commands["all of `tune`"] = ["env", "HEDDLE_TUNE=0", str(binary)]
+    commands["Heddle altogether"] = [str(binary), "--plain"]
+    return ratios_table("Time of a step without each", commands, workloads, turns)
+
+
+def passes_table(binary: Path, workloads: list[str], tunings: list[str], turns: int) -> str:
+    compiled = [str(binary), "--compile"]
+    commands = without_each(compiled, [name for name in tunings if name in PASSES and name != "into_buckets"])
+    commands["all passes"] = ["env", f"HEDDLE_TUNE_OFF={','.join(PASSES)}", *compiled]
+    commands["`compile`"] = [str(binary)]
+    return ratios_table("Time of a compiled step without each", commands, workloads, turns)
+
+
+def buckets_table(binary: Path, workloads: list[str], rounds: int) -> str:
+    commands = without_each([str(binary), "--compile", "--devices", "2"], ["into_buckets"])
+    samples = run_rounds([Contender(name, 2, command) for name, command in commands.items()], workloads, rounds)
+    ratios = {}
+    for row in report.step_time_rows(samples, {}):
+        ratios[row.label] = (
+            f"{statistics.median(map(operator.truediv, row.values['into_buckets'], row.values[report.HEDDLE])):.2f}x"
+        )
+    return report.markdown("Time of a compiled step without `into_buckets`, on 2 ranks", [ratios])
 
 
 def overhead(binary: Path, setting: str, *arguments: str) -> dict[str, float]:
@@ -91,7 +118,7 @@ def all_reduce_table(binary: Path) -> str:
 
 
 def growth_table(binary: Path, rounds: int) -> str:
-    field = [each for each in contenders(binary, "cpu", 1, FP32) if each.name != report.FABRIC]
+    field = [each for each in contenders(binary, "cpu", 1, FP32) if each.name != report.TORCH_COMPILE]
     rows = []
     for workload, label in GROWTH.items():
         samples = run_rounds(field, [workload], rounds)  # A process of its own, for the sake of its peak.
@@ -104,20 +131,25 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--binary", type=Path, required=True, help="the heddle_bench program")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS, help="for the gains")
-    parser.add_argument("--tunings", nargs="+", choices=TUNINGS, default=TUNINGS, help="default: all")
+    parser.add_argument("--tunings", nargs="+", choices=TUNINGS + PASSES, default=TUNINGS + PASSES, help="default: all")
     parser.add_argument("--turns", type=positive, default=11, help="for the gains; default: 11")
-    parser.add_argument("--rounds", type=positive, default=3, help="for the growth; default: 3")
+    parser.add_argument("--rounds", type=positive, default=3, help="for buckets and growth; default: 3")
+    parser.add_argument("--tables", nargs="+", choices=TABLES, default=TABLES, help="default: all")
     args = parser.parse_args()
     binary = args.binary.resolve()
-    tables = [
-        gains_table(binary, args.workloads, args.tunings, args.turns),
-        compile_table(binary, args.workloads, args.turns),
-        drift_table(binary, args.workloads),
-        shapes_table(binary),
-        all_reduce_table(binary),
-        growth_table(binary, args.rounds),
-    ]
-    print(f"{describe_machine()}; {args.rounds} interleaved round(s).", *tables, sep="\n\n")
+    supervised = [name for name in args.workloads if name in SUPERVISED]
+    tables = {
+        "gains": lambda: gains_table(binary, supervised, args.tunings, args.turns),
+        "passes": lambda: passes_table(binary, args.workloads, args.tunings, args.turns),
+        "buckets": lambda: buckets_table(binary, supervised, args.rounds),
+        "drift": lambda: drift_table(binary, supervised),
+        "shapes": lambda: shapes_table(binary),
+        "all_reduce": lambda: all_reduce_table(binary),
+        "growth": lambda: growth_table(binary, args.rounds),
+    }
+    print(f"{describe_machine()}; {args.rounds} interleaved round(s).")
+    for name in args.tables:
+        print(f"\n{tables[name]()}", flush=True)
 
 
 if __name__ == "__main__":

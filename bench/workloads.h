@@ -5,7 +5,6 @@
 
 #include <functional>
 #include <map>
-#include <optional>
 #include <string>
 #include <variant>
 #include <vector>
@@ -53,7 +52,7 @@ struct Workload {
   std::function<Samples(int64_t count)> samples;
   int64_t samples_per_rank;
   size_t batch_size;
-  std::optional<int> epochs;
+  int epochs;
 };
 
 /// By name. workloads.py defines the same ones for Python; change both together.
@@ -76,14 +75,14 @@ inline std::map<std::string, Workload> workloads() {
   };
 
   return {
-      {"iris", {mlp({4, 32, 16, 3}), labelled({4}, 3), 128, 16, 100}},
-      {"mlp", {mlp({784, 256, 128, 10}), labelled({784}, 10), 1024, 32, 12}},
-      {"gpt", {[=] { return examples::Gpt(kGpt); }, text, 64, 8, 5}},
-      {"resnet50", {[] { return examples::ResNet50(3, 10); }, labelled({3, 32, 32}, 10), 96, 32, 4}},
-      {"gru", {[] { return Recurrent(); }, text, 64, 16, 5}},
-      {"convnet", {convnet, labelled({1, 28, 28}, 10), 256, 64, 5}},
-      {"embeddings", {recommender, clicks, 2048, 256, 5}},
-      {"mlp_parameters_x10", {mlp({784, 1520, 760, 10}), labelled({784}, 10), 1024, 32, 5}},
+      {"iris", {mlp({4, 32, 16, 3}), labelled({4}, 3), 128, 16, 400}},
+      {"mlp", {mlp({784, 256, 128, 10}), labelled({784}, 10), 1024, 32, 24}},
+      {"gpt", {[=] { return examples::Gpt(kGpt); }, text, 64, 8, 6}},
+      {"resnet50", {[] { return examples::ResNet50(3, 10); }, labelled({3, 32, 32}, 10), 96, 32, 6}},
+      {"gru", {[] { return Recurrent(); }, text, 64, 16, 10}},
+      {"convnet", {convnet, labelled({1, 28, 28}, 10), 256, 64, 10}},
+      {"embeddings", {recommender, clicks, 2048, 256, 10}},
+      {"mlp_parameters_x10", {mlp({784, 1520, 760, 10}), labelled({784}, 10), 1024, 32, 6}},
       {"mlp_samples_x10", {mlp({784, 256, 128, 10}), labelled({784}, 10), 10240, 32, 4}},
   };
 }

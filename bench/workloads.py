@@ -5,13 +5,9 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 import torch
+from timing import CONTEXT, ITEMS, VOCABULARY
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.utils.data import TensorDataset
-
-VOCABULARY = 256
-CONTEXT = 64
-ITEMS = 100_000
 
 
 class Mlp(nn.Module):
@@ -117,35 +113,32 @@ def recommender() -> nn.Module:
     return nn.Sequential(nn.Embedding(ITEMS, 64), nn.Flatten(), nn.Linear(16 * 64, 128), nn.ReLU(), nn.Linear(128, 2))
 
 
-def clicks(samples: int) -> TensorDataset:
-    return TensorDataset(torch.randint(ITEMS, [samples, 16]), torch.randint(2, [samples]))
+def clicks(samples: int) -> tuple[Tensor, Tensor]:
+    return torch.randint(ITEMS, [samples, 16]), torch.randint(2, [samples])
 
 
-def classification(input_shape: list[int], classes: int) -> Callable[[int], TensorDataset]:
-    return lambda samples: TensorDataset(torch.randn([samples, *input_shape]), torch.randint(classes, [samples]))
+def classification(input_shape: list[int], classes: int) -> Callable[[int], tuple[Tensor, Tensor]]:
+    return lambda samples: (torch.randn([samples, *input_shape]), torch.randint(classes, [samples]))
 
 
-def next_token(samples: int) -> TensorDataset:
-    return TensorDataset(*torch.randint(VOCABULARY, [2, samples, CONTEXT]))
+def next_token(samples: int) -> tuple[Tensor, Tensor]:
+    return torch.randint(VOCABULARY, [samples, CONTEXT]), torch.randint(VOCABULARY, [samples, CONTEXT])
 
 
 @dataclass(frozen=True)
 class Workload:
     network: Callable[[], nn.Module]
-    dataset: Callable[[int], TensorDataset]
-    samples_per_rank: int
-    batch_size: int
-    epochs: int
+    samples: Callable[[int], tuple[Tensor, Tensor]]
 
 
 WORKLOADS = {
-    "iris": Workload(lambda: Mlp([4, 32, 16, 3]), classification([4], 3), 128, 16, 100),
-    "mlp": Workload(lambda: Mlp([784, 256, 128, 10]), classification([784], 10), 1024, 32, 12),
-    "gpt": Workload(lambda: Gpt(width=256, heads=4, depth=4), next_token, 64, 8, 5),
-    "resnet50": Workload(lambda: resnet50(10), classification([3, 32, 32], 10), 96, 32, 4),
-    "gru": Workload(Recurrent, next_token, 64, 16, 5),
-    "convnet": Workload(convnet, classification([1, 28, 28], 10), 256, 64, 5),
-    "embeddings": Workload(recommender, clicks, 2048, 256, 5),
-    "mlp_parameters_x10": Workload(lambda: Mlp([784, 1520, 760, 10]), classification([784], 10), 1024, 32, 5),
-    "mlp_samples_x10": Workload(lambda: Mlp([784, 256, 128, 10]), classification([784], 10), 10240, 32, 4),
+    "iris": Workload(lambda: Mlp([4, 32, 16, 3]), classification([4], 3)),
+    "mlp": Workload(lambda: Mlp([784, 256, 128, 10]), classification([784], 10)),
+    "gpt": Workload(lambda: Gpt(width=256, heads=4, depth=4), next_token),
+    "resnet50": Workload(lambda: resnet50(10), classification([3, 32, 32], 10)),
+    "gru": Workload(Recurrent, next_token),
+    "convnet": Workload(convnet, classification([1, 28, 28], 10)),
+    "embeddings": Workload(recommender, clicks),
+    "mlp_parameters_x10": Workload(lambda: Mlp([784, 1520, 760, 10]), classification([784], 10)),
+    "mlp_samples_x10": Workload(lambda: Mlp([784, 256, 128, 10]), classification([784], 10)),
 }

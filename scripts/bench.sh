@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Runs the benchmark, with Python Fabric on the same version of LibTorch as the build.
+# Runs the benchmark, with JAX, and with Python Fabric on the same version of LibTorch as the build.
 
 libtorch_version() {
   local header=$libtorch/include/torch/headeronly/version.h
@@ -8,7 +8,7 @@ libtorch_version() {
 }
 
 bench() {
-  local version prefix script=run.py targets=(heddle_bench machine_bench)
+  local version prefix script=run.py targets=(heddle_bench machine_bench) peers=()
   if [[ ${1:-} == strategies ]]; then
     script=strategies.py targets+=(memory_bench)
     shift
@@ -29,5 +29,7 @@ bench() {
   else
     prefix=$(environment bench "pytorch=$version" lightning=2.6.6 python=3.13)
   fi
-  exec "$prefix/bin/python" "$root/bench/$script" --binary "$build_dir/bin/heddle_bench" "$@"
+  # In an environment of its own, as its libraries clash with PyTorch's.
+  if [[ $script == run.py ]]; then peers=(--jax "$(environment jax jax==0.10.2 optax==0.2.8)/bin/python"); fi
+  exec "$prefix/bin/python" "$root/bench/$script" --binary "$build_dir/bin/heddle_bench" "${peers[@]}" "$@"
 }

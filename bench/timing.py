@@ -1,0 +1,63 @@
+"""How the Python peers time a workload, which is how heddle_bench does."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+LEARNING_RATE = 1e-3
+VOCABULARY = 256
+CONTEXT = 64
+ITEMS = 100_000
+OBSERVATIONS = 17
+ACTIONS = 6
+
+
+@dataclass(frozen=True)
+class Schedule:
+    samples_per_rank: int
+    batch_size: int
+    epochs: int
+
+
+SCHEDULES = {
+    "iris": Schedule(128, 16, 400),
+    "mlp": Schedule(1024, 32, 24),
+    "gpt": Schedule(64, 8, 6),
+    "resnet50": Schedule(96, 32, 6),
+    "gru": Schedule(64, 16, 10),
+    "convnet": Schedule(256, 64, 10),
+    "embeddings": Schedule(2048, 256, 10),
+    "sac": Schedule(4096, 256, 10),
+    "policy": Schedule(500, 1, 20),
+    "mlp_parameters_x10": Schedule(1024, 32, 6),
+    "mlp_samples_x10": Schedule(10240, 32, 4),
+}
+
+
+def peak_rss_mb() -> float:
+    """Not getrusage: its figure includes the peak of the process that started this one."""
+    words = Path("/proc/self/status").read_text().split()
+    return int(words[words.index("VmHWM:") + 1]) * 1024 / 1e6
+
+
+def time_steps(
+    step: Callable[[Any], Any], batches: Callable[[], Iterable[Any]], epochs: int, finish: Callable[[Any], float]
+) -> dict[str, float]:
+    """The median over the second half of the epochs. `finish` waits for a step, and makes a number of its result."""
+    first_step_at = 0.0
+    ms_per_step = []
+    for _ in range(epochs):
+        start = time.perf_counter()
+        steps = 0
+        for batch in batches():
+            result = step(batch)
+            first_step_at = first_step_at or time.time()
+            steps += 1
+        if not math.isfinite(finish(result)):
+            raise RuntimeError("the loss is not finite")
+        ms_per_step.append(1000 * (time.perf_counter() - start) / steps)
+    return {"ms_per_step": statistics.median(ms_per_step[epochs // 2 :]), "first_step_at": first_step_at}
