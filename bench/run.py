@@ -131,7 +131,9 @@ def main() -> None:
     samples = run_rounds(field, workloads, args.rounds)
 
     setting = f"{describe_machine()}; {versions}; {args.accelerator}, {args.precision}."
-    heading = f"{setting}\nMedians of {args.rounds} interleaved round(s), ± half their range. Ratios are the best peer's figure over Heddle's."
+    heading = (
+        f"{setting}\nMedians of {args.rounds} interleaved round(s), ± half their range. Ratios are to the best peer."
+    )
     floors: dict[str, float] = {}
     # machine_bench multiplies fp32 matrices, under autocast if the precision has it.
     if args.accelerator == "cpu" and (args.precision == FP32 or args.precision.endswith("-mixed")):

@@ -21,7 +21,8 @@ function(heddle_find_nccl_headers variable)
     mark_as_advanced(${folder})
     if(NOT ${folder})
       message(WARNING "Heddle: ${header} was not found, so tensors will travel between GPUs through host memory, not "
-                      "NCCL. Install the CUDA toolkit and NCCL's headers, or set HEDDLE_NCCL=OFF.")
+                      "NCCL, and compiled steps will use no CUDA graphs. "
+                      "Install the CUDA toolkit and NCCL's headers, or set HEDDLE_NCCL=OFF.")
       return()
     endif()
     list(APPEND folders ${${folder}})

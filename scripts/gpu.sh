@@ -30,7 +30,7 @@ bench_on_gpu() {
   local python=$1 deadline=$((SECONDS + gpu_bench_seconds)) status=0 workload
   before $deadline device_benchmark "$build_dir/bin/device_benchmark" --models mlp --precisions 32-true bf16-mixed \
     --seconds 0.3 || status=1
-  for workload in ${python:+gpt mlp resnet50 iris}; do
+  for workload in ${python:+mlp sac iris gpt resnet50}; do
     PYTHONPATH=${PYTHONPATH:+$PYTHONPATH:}$offline_dir/python before $deadline "$workload" "$python" \
       "$root/bench/run.py" --binary "$build_dir/bin/heddle_bench" --accelerator cuda --ranks 1 --rounds 1 \
       --workloads "$workload" || status=1

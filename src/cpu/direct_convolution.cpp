@@ -29,11 +29,18 @@ void append_term(std::vector<ProductBlock::Term>& terms, const ProductBlock::Ter
   }
 }
 
+/// The first `i` below `count` for which `start + i * step` is from 0 and below `size`, and the end of those. Or zeros.
+std::array<std::int64_t, 2> steps_inside(std::int64_t start, std::int64_t step, std::int64_t count, std::int64_t size) {
+  const std::int64_t first = start >= 0 ? 0 : divide_up(-start, step);
+  const std::int64_t end = start + ((count - 1) * step) < size ? count : divide_up(size - start, step);
+  return {first < end ? first : 0, first < end ? end : 0};
+}
+
 }  // namespace
 
 /// Forward and the input's gradient are one sum: each place of a map gets a product for each of its links.
 struct DirectConvolution::Gathering {
-  const Links& links;
+  bool is_backward;
   const float* source;
   ConvolutionShape::Pair source_sizes;
   std::int64_t source_channels;
@@ -66,20 +73,29 @@ DirectConvolution::DirectConvolution(const ConvolutionShape& shape, std::int64_t
       sums_along_rows_(shape.output[1] >= std::min<std::int64_t>(shape.samples, 7)),
       multiply_adds_(shape.samples * shape.positions() * shape.taps() * shape.channels * filters) {
   for (const int axis : {0, 1}) {
-    of_positions_[axis].resize(shape.output[axis]);
-    of_pixels_[axis].resize(shape.input[axis]);
     for (std::int64_t tap = 0; tap < shape.kernel[axis]; ++tap) {
-      auto& [first, end] = reach_[axis].emplace_back();
-      for (std::int64_t position = 0; position < shape.output[axis]; ++position) {
-        const std::int64_t pixel = shape.pixel_at(axis, tap, position);
-        if (pixel == ConvolutionShape::kPadding) continue;
-        of_positions_[axis][position].push_back({tap, pixel});
-        of_pixels_[axis][pixel].push_back({tap, position});
-        if (end == 0) first = position;
-        end = position + 1;
-      }
+      reach_[axis].push_back(steps_inside((tap * shape.dilation[axis]) - shape.padding[axis], shape.stride[axis],
+                                          shape.output[axis], shape.input[axis]));
     }
   }
+}
+
+void DirectConvolution::find_links(int axis, std::int64_t place, bool backward, std::vector<Link>& links) const {
+  const std::int64_t stride = shape_.stride[axis];
+  const std::int64_t dilation = shape_.dilation[axis];
+  links.clear();
+  if (backward) {
+    std::int64_t at = place + shape_.padding[axis];
+    for (std::int64_t tap = 0; tap < shape_.kernel[axis] && at >= 0; ++tap, at -= dilation) {
+      const std::int64_t position = stride == 1 ? at : at / stride;
+      if (position * stride == at && position < shape_.output[axis]) links.push_back({tap, position});
+    }
+    return;
+  }
+  const std::int64_t start = (place * stride) - shape_.padding[axis];
+  const auto [first, end] = steps_inside(start, dilation, shape_.kernel[axis], shape_.input[axis]);
+  const std::int64_t count = axis == 1 && dilation == 1 ? end - first : 1;
+  for (std::int64_t tap = first; tap < end; tap += count) links.push_back({tap, start + (tap * dilation), count});
 }
 
 bool DirectConvolution::is_used(std::int64_t tap) const {
@@ -89,8 +105,8 @@ bool DirectConvolution::is_used(std::int64_t tap) const {
 /// `pack` writes the weights for some channels of the result as [taps, source channels, panel].
 template <class Pack>
 void DirectConvolution::gather(const Gathering& job, const Pack& pack) const {
-  const std::int64_t height = std::ssize(job.links[0]);
-  const std::int64_t width = std::ssize(job.links[1]);
+  const std::int64_t height = (job.is_backward ? shape_.input : shape_.output)[0];
+  const std::int64_t width = (job.is_backward ? shape_.input : shape_.output)[1];
   const std::int64_t depth = job.source_channels;
   const std::int64_t source_stride = job.source_sizes[0] * job.source_sizes[1] * depth;
   // Several tiles of rows share the cost of listing their terms.
@@ -101,21 +117,24 @@ void DirectConvolution::gather(const Gathering& job, const Pack& pack) const {
   in_parallel(tasks, tasks / threads, [&](std::int64_t first, std::int64_t end) {
     const Scratch<float> weights(shape_.taps() * depth * kPanel);
     std::vector<ProductBlock::Term> terms;
+    std::array<std::vector<Link>, 2> links;
     for (std::int64_t task = first; task < end; ++task) {
       const std::int64_t channel = task / (groups * height) * kPanel;
       const std::int64_t columns = std::min(kPanel, job.result_channels - channel);
       if (task == first || task % (groups * height) == 0) pack(channel, columns, weights.data());
       const std::int64_t sample = task / height % groups * rows;
       const std::int64_t y = task % height;
+      find_links(0, y, job.is_backward, links[0]);
       for (std::int64_t x = 0; x < width; ++x) {
+        find_links(1, x, job.is_backward, links[1]);
         terms.clear();
-        for (const Link& down : job.links[0][y]) {
-          for (const Link& across : job.links[1][x]) {
+        for (const Link& down : links[0]) {
+          for (const Link& across : links[1]) {
             const std::int64_t place = (down.place * job.source_sizes[1]) + across.place;
             const std::int64_t tap = (down.tap * shape_.kernel[1]) + across.tap;
             append_term(terms,
                         {job.source + (sample * source_stride) + (place * depth),
-                         weights.data() + (tap * depth * kPanel), depth},
+                         weights.data() + (tap * depth * kPanel), across.count * depth},
                         1);
           }
         }
@@ -151,7 +170,7 @@ void DirectConvolution::forward(const float* input, const float* weight, const f
       }
     }
   };
-  gather({of_positions_, input, shape_.input, channels, bias, output, filters_}, pack);
+  gather({/*is_backward=*/false, input, shape_.input, channels, bias, output, filters_}, pack);
 }
 
 void DirectConvolution::backward_to_input(const float* of_output, const float* weight, float* of_input) const {
@@ -168,7 +187,7 @@ void DirectConvolution::backward_to_input(const float* of_output, const float* w
       }
     }
   };
-  gather({of_pixels_, of_output, shape_.output, filters_, nullptr, of_input, shape_.channels}, pack);
+  gather({/*is_backward=*/true, of_output, shape_.output, filters_, nullptr, of_input, shape_.channels}, pack);
 }
 
 void DirectConvolution::add_runs(const std::vector<Run>& runs, const float* input, const float* packed,

@@ -20,18 +20,19 @@ class DirectConvolution {
   void backward_to_weight(const float* of_output, const float* input, float* of_weight) const;
 
  private:
-  /// Along one axis, a tap and the place in the other map that it joins to this one.
+  /// Along one axis, a tap and the place in the other map that it joins to this one, and so for `count` neighbours.
   struct Link {
     std::int64_t tap;
     std::int64_t place;
+    std::int64_t count = 1;
   };
-  /// For each axis, and each place on it.
-  using Links = std::array<std::vector<std::vector<Link>>, 2>;
   struct Gathering;
   struct Run;
 
   DirectConvolution(const ConvolutionShape& shape, std::int64_t filters, std::int64_t pixel_stride);
 
+  /// Of an output position, or if it goes `backward`, of a pixel.
+  void find_links(int axis, std::int64_t place, bool backward, std::vector<Link>& links) const;
   template <class Pack>
   void gather(const Gathering& job, const Pack& pack) const;
   [[nodiscard]] bool is_used(std::int64_t tap) const;
@@ -48,8 +49,6 @@ class DirectConvolution {
   std::int64_t pixel_stride_;
   /// A few channels do not fill a tile. This one takes those of a whole row of taps for one pixel's, on padded maps.
   std::unique_ptr<const DirectConvolution> rows_as_taps_;
-  Links of_positions_;
-  Links of_pixels_;
   /// For each axis and tap, the first output position at which it meets a pixel, and the end of those.
   std::array<std::vector<std::array<std::int64_t, 2>>, 2> reach_;
   /// The weights' gradient is summed along the maps' rows, or if those are short, along the samples.

@@ -68,6 +68,8 @@ class Loop {
   /// `sizes` go from the outermost dimension in, and none is 0. Each array has at most one load.
   Loop(std::span<const std::int64_t> sizes, std::vector<Array> arrays, std::span<const Instruction> instructions);
 
+  /// Then decoding takes longer than the arithmetic.
+  [[nodiscard]] bool has_small_tiles() const { return tile_rows_ * tile_columns_ < 32; }
   /// Whether an array that is only read and one that is stored may have the same address.
   [[nodiscard]] bool may_share(std::int32_t read, std::int32_t stored) const;
 

@@ -15,21 +15,28 @@ namespace {
 
 using Truth = std::uint8_t;
 
-template <class T>
-[[gnu::always_inline]] inline void put(T& to, float value) {
-  if constexpr (std::is_same_v<T, Truth>) {
-    to = value != 0 ? 1 : 0;
-  } else {
-    store_rounded(to, value);
-  }
+/// What needs no rounding keeps its bits, even NaN's: a copy may be of data that is only packed as bf16.
+[[gnu::always_inline]] inline std::uint16_t bfloat16_bits(float value) {
+  const auto bits = std::bit_cast<std::uint32_t>(value);
+  return (bits & 0xFFFF) == 0 ? bits >> 16 : c10::detail::round_to_nearest_even(value);
 }
+
+[[gnu::always_inline]] inline void put(float& to, float value) { to = value; }
+[[gnu::always_inline]] inline void put(c10::BFloat16& to, float value) { to.x = bfloat16_bits(value); }
+[[gnu::always_inline]] inline void put(Truth& to, float value) { to = value != 0 ? 1 : 0; }
+
+template <class T>
+[[gnu::always_inline]] inline float get(const T& from) {
+  return static_cast<float>(from);
+}
+[[gnu::always_inline]] inline float get(const Truth& from) { return from != 0 ? 1 : 0; }
 
 template <Loop::Op Which>
 [[gnu::always_inline]] inline float evaluate(float a, float b, float c) {
   using enum Loop::Op;
   switch (Which) {
     case kRoundToBFloat16:
-      return std::bit_cast<float>(std::uint32_t{c10::detail::round_to_nearest_even(a)} << 16);
+      return std::bit_cast<float>(std::uint32_t{bfloat16_bits(a)} << 16);
     case kNegate:
       return -a;
     case kAbs:
@@ -117,11 +124,11 @@ const float* Loop::Worker::load(std::int32_t array, float* to) const {
     const T* from = data + (row * down);
     float* __restrict run = to + (row * length);
     if (along == 1) {
-      for (std::int64_t i = 0; i < length; ++i) run[i] = static_cast<float>(from[i]);
+      for (std::int64_t i = 0; i < length; ++i) run[i] = get(from[i]);
     } else if (along == 0) {
-      for (std::int64_t i = 0; i < length; ++i) run[i] = static_cast<float>(*from);
+      for (std::int64_t i = 0; i < length; ++i) run[i] = get(*from);
     } else {
-      for (std::int64_t i = 0; i < length; ++i) run[i] = static_cast<float>(from[i * along]);
+      for (std::int64_t i = 0; i < length; ++i) run[i] = get(from[i * along]);
     }
   }
   return to;
@@ -192,12 +199,10 @@ void Loop::Worker::run(std::int64_t first_tile, std::int64_t end) {
     if (tile < first_tile) {
       row_ = first_tile / across % down * loop_.tile_rows_;
       column_ = first_tile % across * loop_.tile_columns_;
-    } else if ((column_ += columns_) == columns) {
-      column_ = 0;
-      if ((row_ += rows_) == rows) {
-        row_ = 0;
-        enter_plane(++plane);
-      }
+    } else {
+      column_ = column_ + columns_ < columns ? column_ + columns_ : 0;
+      if (column_ == 0) row_ = row_ + rows_ < rows ? row_ + rows_ : 0;
+      if (column_ == 0 && row_ == 0) enter_plane(++plane);
     }
     rows_ = std::min(loop_.tile_rows_, rows - row_);
     columns_ = std::min(loop_.tile_columns_, columns - column_);

@@ -184,9 +184,10 @@ void pack_whole(FloatMatrix right, std::int64_t depth, std::int64_t columns, flo
   });
 }
 
-bool suits_tiles(std::int64_t rows, std::int64_t depth, std::int64_t columns) {
+bool suits_tiles(std::int64_t count, std::int64_t rows, std::int64_t depth, std::int64_t columns) {
   constexpr std::int64_t kTiny = std::int64_t{1} << 14;
-  return rows * depth * columns <= kTiny || (std::min(rows, columns) >= 8 && depth <= 4 * rows * columns);
+  const bool is_tiny = (std::min(rows, columns) < 4 ? count : 1) * rows * depth * columns <= kTiny;
+  return is_tiny || (std::min(rows, columns) >= 8 && depth <= 4 * rows * columns);
 }
 
 }  // namespace heddle

@@ -36,6 +36,6 @@ constexpr std::int64_t packed_floats(std::int64_t depth, std::int64_t columns) {
 }
 
 /// False for what is nearly a product with a vector, or a few long dot products: BLAS has kernels for those.
-bool suits_tiles(std::int64_t rows, std::int64_t depth, std::int64_t columns);
+bool suits_tiles(std::int64_t count, std::int64_t rows, std::int64_t depth, std::int64_t columns);
 
 }  // namespace heddle

@@ -50,7 +50,7 @@ std::optional<at::Tensor> product(const at::Tensor& left, const at::Tensor& righ
       (dims == 3 && left.size(0) != right.size(0))) {
     return std::nullopt;
   }
-  if (!suits_tiles(left.size(-2), left.size(-1), right.size(-1))) return std::nullopt;
+  if (!suits_tiles(dims == 3 ? left.size(0) : 1, left.size(-2), left.size(-1), right.size(-1))) return std::nullopt;
   if (!addend.defined()) return multiply_floats(left, right);
   return multiply_in_panels(left, right, {addend.const_data_ptr<float>(), addend.dim() == 2 ? addend.stride(0) : 0, 1});
 }

@@ -4,6 +4,7 @@
 
 #include <ATen/Parallel.h>
 #include <c10/util/ScopeExit.h>
+#include <torch/library.h>
 
 #include <numeric>
 #include <random>
@@ -109,7 +110,7 @@ Tensors random_program(unsigned seed, Tensors pool, torch::ScalarType other_dtyp
           const auto halves = a.chunk(2, row % 2);
           halves[0].add_(halves[1].clone()).tanh_();
           halves[1].mul_(halves[0].neg());
-          return a;
+          return a.alias();
         },
         [&] {
           a.narrow(1, 1, n - 1).copy_(a.narrow(1, 0, n - 1) * 0.5);
@@ -171,6 +172,41 @@ TEST_F(UnitPasses, KeepTheOrderOfWritesToArgumentsAndCapturesThatShareMemory) {
     const float before = std::exchange(expected, 2 * (expected + 1));
     EXPECT_TRUE(near(function(captured.view({4}), captured.view({4})), torch::full({4}, before + (100 * expected)), 0));
   }
+}
+
+TEST_F(UnitPasses, SeeWhatAForeignOperatorWritesWithoutSayingSo) {
+  torch::Library library(torch::Library::DEF, "heddle_passes", std::nullopt, __FILE__, __LINE__);
+  library.def("double_it", torch::dispatch(c10::DispatchKey::CPU, [](const Tensor& x) { x.mul_(2); }));
+  const auto foreign =
+      c10::Dispatcher::singleton().findSchemaOrThrow("heddle_passes::double_it", "").typed<void(const Tensor&)>();
+  const auto function = [&](const Tensors& in) {
+    const Tensor shared = in[0] * 0.5;
+    const Tensor before = in[0].mm(shared).mm(shared) + shared;
+    foreign.call(shared);
+    return Tensors{before.mm(shared) + shared};
+  };
+  EXPECT_THAT(expect_as_written(function, [] { return Tensors{torch::randn({4, 4})}; }, 1e-5), HasSubstr("double_it"));
+}
+
+TEST_F(UnitPasses, CopyTheBitsOfBFloat16AndReadAnyByteAsTruth) {
+  const auto function = [](const Tensors& in) {
+    const Tensor packed = in[0].view(torch::kBFloat16);
+    return Tensors{torch::cat({packed.clone(), packed}).view(torch::kShort),
+                   in[0].view(torch::kBool).to(torch::kFloat) * 2};
+  };
+  expect_as_written(function, [] { return Tensors{torch::arange(-200, 200).to(torch::kShort)}; }, 0);
+}
+
+TEST_F(UnitPasses, LeaveToLibTorchWhatItDoesFaster) {
+  const auto is_left = [&](const std::function<Tensor(const Tensor&)>& function, at::IntArrayRef sizes) {
+    const auto compiled = fabric.compile(function, {.strict = true});
+    compiled(torch::ones(sizes));
+    return compiled.explain().find("It runs as") == std::string::npos;
+  };
+  EXPECT_TRUE(is_left([](const Tensor& x) { return x.bmm(x.mT()); }, {4096, 1, 16}));
+  EXPECT_TRUE(is_left([](const Tensor& x) { return (x * x.mT()).tanh(); }, {9000, 2, 1}));
+  EXPECT_TRUE(is_left([](const Tensor& x) { return x.t().contiguous() * 2; }, {200, 200}));
+  EXPECT_FALSE(is_left([](const Tensor& x) { return x.tanh() * 2; }, {200, 200}));
 }
 
 TEST_F(UnitPasses, EveryFormulaAndItsGradientMatchLibTorchOnOrdinaryAndSpecialValues) {

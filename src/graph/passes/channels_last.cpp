@@ -106,6 +106,11 @@ class ChannelsLast {
 
   [[nodiscard]] bool joins_region(const Node& node) const {
     if (!follows_its_maps(node)) return false;
+    // Only Heddle's own kernel, which is for training, is fast on 1-D maps with their channels last.
+    if (aten_name(node).starts_with("native_batch_norm") && out_.layout_of(operand_at(node, 0)).sizes.size() == 3 &&
+        !node.arguments[aten_name(node) == "native_batch_norm" ? 5 : 7].constant.toBool()) {
+      return false;
+    }
     if (node.op->schema().is_mutable()) return is_whole_turned(operand_at(node, 0));
     bool joins = false;
     for_each_operand(node, [&](const Operand& operand) { joins = joins || is_whole_turned(operand); });

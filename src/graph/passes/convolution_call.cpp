@@ -1,5 +1,7 @@
 #include "graph/passes/convolution_call.h"
 
+#include <algorithm>
+
 #include "cpu/tunings.h"
 #include "cpu/winograd.h"
 #include "graph/passes/rewriter.h"
@@ -34,14 +36,17 @@ std::optional<ConvolutionCall> ConvolutionCall::of(const Graph& graph, const Nod
                 .dilation = pair(option(2).toDimVector(), 1)};
   const bool is_ordinary = is_in_use(Tuning::kDirectKernels) && !option(3).toBool() && option(5).toInt() == 1 &&
                            weight.is_contiguous() && call.shape.find_output();
-  constexpr std::int64_t kLeastSamples = 4;  // they are the rows of its tiles
-  constexpr std::int64_t kSmallMap = 16;     // on which oneDNN mostly reorders weights
+  constexpr std::int64_t kLeastInTile = 4;  // its rows are samples, and its columns filters
+  constexpr std::int64_t kSmallMap = 16;    // on which oneDNN mostly reorders weights
+  // Few operators keep 1-D maps channels-last, and turning them back costs too much once they outgrow the cache.
+  constexpr std::int64_t kMostIn1d = 1 << 20;
+  if (!is_2d && call.shape.samples * call.filters * call.shape.positions() > kMostIn1d) return call;
   if (is_ordinary && call.shape.meets_each_pixel_once()) {
     call.way = Way::kProduct;
   } else if (is_ordinary && input.dtype == at::kFloat && is_in_use(Tuning::kWinograd) &&
              WinogradConvolution::pays(call.shape, call.filters)) {
     call.way = Way::kWinograd;
-  } else if (is_ordinary && input.dtype == at::kFloat && call.shape.samples >= kLeastSamples) {
+  } else if (is_ordinary && input.dtype == at::kFloat && std::min(call.shape.samples, call.filters) >= kLeastInTile) {
     call.way = Way::kDirect;
   } else if (is_2d && call.shape.pixels() > kSmallMap * call.shape.stride[0] * call.shape.stride[1]) {
     call.way = Way::kOperator;

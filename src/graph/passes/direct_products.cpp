@@ -1,6 +1,7 @@
 #include <map>
 #include <unordered_map>
 
+#include "compat/operators.h"
 #include "cpu/matrix_product.h"
 #include "cpu/tunings.h"
 #include "graph/passes/passes.h"
@@ -46,7 +47,7 @@ std::optional<ProductCall> product_call(const Graph& graph, const Usages& usages
   product.result_stride = product.columns = result.sizes.back();
   product.depth = left.sizes.back();
   if (result.dtype != at::kFloat || !result.is_contiguous() ||
-      !suits_tiles(product.rows, product.depth, product.columns))
+      !suits_tiles(result.elements() / (product.rows * product.columns), product.rows, product.depth, product.columns))
     return std::nullopt;
   if (name == "bmm")
     std::tie(call.count, call.left_step, call.right_step) =
@@ -65,7 +66,8 @@ void find_siblings(const Graph& graph, const Usages& usages, std::vector<std::op
   std::map<Usage::Owner, Firsts> firsts;
   for (std::size_t index = 0; index < calls.size(); ++index) {
     const Node& node = graph.nodes[index];
-    if (node.routine) firsts.clear();
+    // The schema of a foreign operator may not say what it writes.
+    if (node.routine || (node.op && may_depend_on_storage(node.op->schema()))) firsts.clear();
     for_each_written(node, [&](const Operand& written) {
       const Usage::Owner owner = usages[written.value].owner;
       firsts[owner].erase(written.value);

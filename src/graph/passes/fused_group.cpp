@@ -103,16 +103,21 @@ bool FusedGroup::is_used_elsewhere(ValueId value) const {
   return (*usages_)[value].uses > uses;
 }
 
-bool FusedGroup::is_better_as_operator() const {
-  // LibTorch transposes in blocks, and has the CPU's own instructions for bf16.
-  return nodes_.size() == 1 && c10::multiply_integers(sizes_) > kFewElements &&
-         std::ranges::any_of(accesses_, [&](const Access& access) {
-           return access.operand.view->dtype != at::kFloat || access.operand.view->strides[order_.back()] > 1;
-         });
+bool FusedGroup::is_better_as_operators(const Loop& loop) const {
+  if (c10::multiply_integers(sizes_) <= kFewElements) return false;
+  const auto count = [&](const auto& test) { return std::ranges::count_if(accesses_, test, &Access::operand); };
+  const auto count_of = [&](c10::ScalarType dtype) {
+    return count([&](const Operand& each) { return each.view->dtype == dtype; });
+  };
+  const bool has_gaps = count([&](const Operand& each) { return each.view->strides[order_.back()] > 1; }) > 0;
+  const bool copies = std::ranges::any_of(
+      nodes_, [](const Node& node) { return aten_name(node) == "clone" || aten_name(node) == "copy_"; });
+  // LibTorch transposes in blocks, and has the CPU's own instructions for bool and bf16.
+  return loop.has_small_tiles() || (has_gaps && copies) || count_of(at::kBool) == std::ssize(accesses_) ||
+         (nodes_.size() == 1 && count_of(at::kFloat) < std::ssize(accesses_));
 }
 
 void FusedGroup::emit(Rewriter& out) {
-  if (is_better_as_operator()) return out.keep(std::move(nodes_[0]));
   const auto in_order = [&](const c10::DimVector& numbers) {
     std::vector<std::int64_t> ordered;
     for (const std::int64_t dim : order_) ordered.push_back(numbers[dim]);
@@ -139,6 +144,10 @@ void FusedGroup::emit(Rewriter& out) {
   std::string name = "loop of";
   for (const Node& node : nodes_) name.append(" ").append(aten_name(node));
   Loop loop(in_order(sizes_), std::move(arrays), instructions_);
+  if (is_better_as_operators(loop)) {
+    for (Node& node : nodes_) out.keep(std::move(node));
+    return;
+  }
   std::vector<Kernel::Pair> may_share;
   for (std::size_t read = 0; read < operands[0].size(); ++read) {
     for (std::size_t written = 0; written < operands[1].size(); ++written) {

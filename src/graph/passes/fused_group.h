@@ -39,7 +39,7 @@ class FusedGroup {
   std::size_t access_for(const Operand& operand);
   std::int32_t append(const Loop::Instruction& instruction);
   [[nodiscard]] bool is_used_elsewhere(ValueId value) const;
-  [[nodiscard]] bool is_better_as_operator() const;
+  [[nodiscard]] bool is_better_as_operators(const Loop& loop) const;
 
   const Usages* usages_;
   c10::DimVector sizes_;

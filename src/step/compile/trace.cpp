@@ -140,9 +140,11 @@ at::Tensor Trace::clip(const torch::optim::Optimizer& optimizer, const ClipOptio
   OptimizedSet set(job.models, job.device);
   set.refresh(optimizer);
   std::vector<const Parameter*> clipped;
+  std::string numbers;
   c10::ScalarType dtype = at::kFloat;
   for (const auto& parameter : set.parameters()) {
     clipped.push_back(parameter.get());
+    numbers += " #" + std::to_string(parameter->number);
     dtype = c10::promoteTypes(dtype, c10::toRealValueType(parameter->tensor.scalar_type()));
   }
   const at::TensorOptions of_norm = at::device(set.gradient_device()).dtype(dtype);
@@ -154,10 +156,9 @@ at::Tensor Trace::clip(const torch::optim::Optimizer& optimizer, const ClipOptio
     parameters.refresh(tensors);
     call.results = {run_clip(job, parameters, options, site).to(of_norm)};
   };
-  const std::string name =
-      concat("fabric.clip_gradients of ", clipped.size(), " to ", options.max_norm ? "norm " : "value ",
-             graph::text_of_number(options.max_norm.value_or(options.max_value.value_or(0))), ", order ",
-             graph::text_of_number(options.norm_type));
+  const std::string name = concat("fabric.clip_gradients of", numbers, " to ", options.max_norm ? "norm " : "value ",
+                                  graph::text_of_number(options.max_norm.value_or(options.max_value.value_or(0))),
+                                  ", order ", graph::text_of_number(options.norm_type));
   return recorder_.call({name, run, [of_norm](graph::Invocation& call) { call.results = {at::ones({}, of_norm)}; }})[0];
 }
 
