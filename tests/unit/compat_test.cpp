@@ -77,7 +77,7 @@ TEST(UnitCompat, HeddlesCpuKernelsOverrideNoneOfLibTorchs) {
     ++rerouted;
     EXPECT_EQ(state.find("BackendSelect"), state.rfind("BackendSelect")) << state;
   }
-  EXPECT_EQ(rerouted, 8);
+  EXPECT_EQ(rerouted, 9);
 }
 
 TEST(UnitCompat, AWatchSeesACallBeforeAutocastAndAutogradSplitIt) {
