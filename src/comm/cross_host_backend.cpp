@@ -15,6 +15,10 @@
 namespace heddle {
 namespace {
 
+/// Parts up to this size go straight to each host, which takes one crossing of the network. Gloo's rings take one for
+/// every host, but spare a link the bursts of all the others at once.
+constexpr std::size_t kMostDirectBytes = std::size_t{1} << 20;
+
 int count_ranks(const HostLinks& links) {
   return std::transform_reduce(links.ranks_by_host.begin(), links.ranks_by_host.end(), 0, std::plus(),
                                [](const auto& ranks) { return static_cast<int>(ranks.size()); });
@@ -67,9 +71,7 @@ class CrossHostBackend final : public BlockingBackend {
       of_host.copy_(own);
     }
     if (links_.network) {
-      at::Tensor received = at::empty({hosts_ * sent.numel()}, at::kByte);
-      links_.network->run({received, sent},
-                          [](Backend& gloo, auto& lent) { return gloo._allgather_base(lent[0], lent[1]); });
+      const at::Tensor received = gather_between_hosts(sent);
       for (std::int64_t host = 0; host < hosts_; ++host) {
         const std::byte* part = &bytes_of(received)[host * sent.numel()];
         for (const int rank : links_.ranks_by_host[host]) {
@@ -85,7 +87,9 @@ class CrossHostBackend final : public BlockingBackend {
     const c10::InferenceMode off(false);
     const at::Tensor data = plain_view(tensors.at(0), tensors[0].scalar_type());
     reduce_locally(data, options.reduceOp);
-    if (links_.network) {
+    if (links_.network && data.nbytes() <= hosts_ * kMostDirectBytes) {
+      reduce_directly(data, reduction_of(without_mean(options.reduceOp)));
+    } else if (links_.network) {
       std::vector<at::Tensor> wire = {data.to(wire_dtype_of(data), /*non_blocking=*/false, /*copy=*/true)};
       c10d::AllreduceOptions between_hosts;
       between_hosts.reduceOp = without_mean(options.reduceOp);
@@ -155,6 +159,42 @@ class CrossHostBackend final : public BlockingBackend {
     links_.local->broadcast(values, options);
   }
 
+  /// Gives each host its row of `rows`, and returns the row that each has for this one.
+  [[nodiscard]] at::Tensor exchange(const at::Tensor& rows) const {
+    at::Tensor received = at::empty(rows.sizes(), rows.scalar_type());
+    std::vector<std::int64_t> equal_parts;
+    links_.network->run({received, rows}, [&](Backend& gloo, auto& lent) {
+      return gloo.alltoall_base(lent[0], lent[1], equal_parts, equal_parts);
+    });
+    return received;
+  }
+
+  /// Returns a row for each host.
+  [[nodiscard]] at::Tensor gather_between_hosts(const at::Tensor& own) const {
+    if (own.nbytes() <= kMostDirectBytes) return exchange(own.expand({hosts_, -1}).contiguous());
+    const at::Tensor received = at::empty({hosts_ * own.numel()}, own.scalar_type());
+    links_.network->run({received, own},
+                        [](Backend& gloo, auto& lent) { return gloo._allgather_base(lent[0], lent[1]); });
+    return received.view({hosts_, -1});
+  }
+
+  /// Each host combines one part, and sends it to all.
+  void reduce_directly(const at::Tensor& data, Reduce op) const {
+    const at::Tensor parts = at::zeros({hosts_, (data.numel() + hosts_ - 1) / hosts_}, wire_dtype_of(data));
+    parts.view(-1).narrow(0, 0, data.numel()).copy_(data);
+    const at::Tensor own = at::empty({parts.size(1)}, data.scalar_type());
+    combine_terms(own, exchange(parts), op);
+    data.copy_(gather_between_hosts(own.to(parts.scalar_type())).view(-1).narrow(0, 0, data.numel()));
+  }
+
+  /// `received` has a term of `result` from each host.
+  void combine_terms(const at::Tensor& result, const at::Tensor& received, Reduce op) const {
+    const at::Tensor terms = received.to(result.scalar_type());
+    std::vector<const std::byte*> sources(hosts_);
+    for (std::int64_t host = 0; host < hosts_; ++host) sources[host] = &bytes_of(terms)[host * result.nbytes()];
+    combine(sources, bytes_of(result).data(), result.numel(), result.scalar_type(), op);
+  }
+
   /// By all-to-all, as Gloo's own reduce-scatter is an all-reduce, with twice the traffic.
   void reduce_scatter_between_hosts(const at::Tensor& of_host, const at::Tensor& by_host, Reduce op) const {
     at::Tensor sent = by_host.to(wire_dtype_of(by_host));
@@ -166,11 +206,7 @@ class CrossHostBackend final : public BlockingBackend {
     links_.network->run({received, sent}, [&](Backend& gloo, auto& lent) {
       return gloo.alltoall_base(lent[0], lent[1], rows_received, rows_sent);
     });
-
-    const at::Tensor terms = received.to(of_host.scalar_type());
-    std::vector<const std::byte*> sources(hosts_);
-    for (std::int64_t host = 0; host < hosts_; ++host) sources[host] = &bytes_of(terms)[host * of_host.nbytes()];
-    combine(sources, bytes_of(of_host).data(), of_host.numel(), of_host.scalar_type(), op);
+    combine_terms(of_host, received, op);
   }
 
   HostLinks links_;
