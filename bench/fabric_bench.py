@@ -108,9 +108,10 @@ def shard_blocks(network: nn.Module, mesh: DeviceMesh) -> nn.Module:
 
 
 def strategy_for(args: argparse.Namespace) -> Strategy | str:
+    ranks = args.devices * args.num_nodes
     if args.fsdp2:
-        return ModelParallelStrategy(shard_blocks, data_parallel_size=args.devices, tensor_parallel_size=1)
-    return "auto" if args.devices == 1 else DDPStrategy(gradient_as_bucket_view=True)
+        return ModelParallelStrategy(shard_blocks, data_parallel_size=ranks, tensor_parallel_size=1)
+    return "auto" if ranks == 1 else DDPStrategy(gradient_as_bucket_view=True)
 
 
 def main() -> None:
@@ -118,6 +119,7 @@ def main() -> None:
     parser.add_argument("workloads", nargs="+", choices=SCHEDULES, help="run in this order")
     parser.add_argument("--accelerator", default="cpu")
     parser.add_argument("--devices", type=int, default=1)
+    parser.add_argument("--num-nodes", type=int, default=1)
     parser.add_argument("--precision", default="32-true")
     parser.add_argument("--compile", action="store_true", help='use torch.compile; on CUDA, with "reduce-overhead"')
     parser.add_argument("--channels-last", action="store_true", help="for the convolutional workloads")
@@ -127,6 +129,7 @@ def main() -> None:
     fabric = Fabric(
         accelerator=args.accelerator,
         devices=args.devices,
+        num_nodes=args.num_nodes,
         strategy=strategy_for(args),
         precision=args.precision,
     )

@@ -15,6 +15,10 @@ bench() {
   elif [[ ${1:-} == tuning ]]; then
     script=tuning.py targets+=(overhead_bench)
     shift
+  elif [[ ${1:-} == hosts ]]; then
+    need ip "Install iproute2."
+    script=hosts.py
+    shift
   elif [[ ${1:-} == checkpoints ]]; then
     build checkpoint_bench
     exec "$build_dir/bin/checkpoint_bench" "${@:2}"
