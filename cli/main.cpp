@@ -48,7 +48,8 @@ int main(int argc, char** argv) try {
                  "Also append each rank's output to rank-N.log here");
   run.add_option("PROGRAM", "The program; every word after it is passed to it unchanged")->required();
 
-  CLI::App& doctor = *app.add_subcommand("doctor", "Describe this machine and its cluster, and time a collective");
+  CLI::App& doctor =
+      *app.add_subcommand("doctor", "Describe this machine and its cluster, time its collectives and test training");
   add_launch_flags(doctor);
 
   add_checkpoint_commands(app);

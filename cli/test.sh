@@ -28,8 +28,9 @@ expect 0 $'^2\n0\nnode0\n29401$' run --num_nodes 2 --node_rank=0 --main_address 
   --max_restarts 1 printenv HEDDLE_NUM_NODES HEDDLE_NODE_RANK HEDDLE_MAIN_ADDRESS HEDDLE_MAIN_PORT
 expect 7 $'^try\n.*Restart 1 of 2.*\ntry\n.*Restart 2 of 2[^\n]*\ntry$' run --max-restarts 2 sh -c 'echo try; exit 7'
 expect 139 'The job failed: sh was killed by signal 11' run sh -c 'ulimit -c 0; kill -SEGV $$'
-expect 0 'LibTorch +2\..*Devices +cpu.*no launcher.*ranks 0, 1 on .*16 MiB over 2 ranks: [0-9.]+ ms' \
+expect 0 'LibTorch +2\..*Devices +cpu.*no launcher.*ranks 0, 1 on .*reduce_scatter +8 MiB over 2 ranks: [0-9.]+ ms' \
   doctor --accelerator cpu --devices 2
+expect 0 'ddp +passed.*fsdp +passed' doctor --accelerator cpu --devices 3 --strategy zero2 --precision bf16-true
 
 expect 2 '--node-rank.*at least 0' run --node-rank -1 true
 expect 2 '--max-restarts' run --max-restarts -1 true

@@ -35,6 +35,17 @@ fetch_offline() {
   note "$offline_dir has what ./dev test-gpu needs beside PyTorch. Copy it along with the checkout."
 }
 
+# CMake must refuse an nccl.h of another version than LibTorch's.
+check_nccl_header_is_matched() {
+  local folder=$build_dir/other-nccl output
+  mkdir -p "$folder"
+  printf '#define NCCL_MAJOR 2\n#define NCCL_MINOR 7\n' >"$folder/nccl.h"
+  if output=$(cmake --fresh -S "$root" -B "$folder/build" -DCMAKE_PREFIX_PATH="$libtorch" \
+    -DHEDDLE_DIR_OF_nccl_h="$folder" 2>&1) || [[ $output != *"is of NCCL 2.7, but LibTorch needs 2."* ]]; then
+    die "CMake did not refuse the header of NCCL 2.7: $output"
+  fi
+}
+
 # Unoptimised, which compiles in half the time and inlines no missing symbol away.
 check_wheel() {
   local report
@@ -53,6 +64,7 @@ check_wheel() {
   report=$("$build_dir/bin/heddle" doctor)
   echo "$report"
   grep -q '^NCCL  *built in' <<<"$report" || die "the build against torch $1 has no NCCL."
+  check_nccl_header_is_matched
   (cd "$root" && "$tools/python" scripts/tidy.py --tools "$tools" --build "$build_dir" --libtorch "$libtorch" \
     --cache "$cache_dir/tidy" src/comm/nccl/present.cpp src/device/cuda_graph/present.cpp)
   [[ $2 != all ]] || run_tests

@@ -41,7 +41,8 @@ struct RefusesArchives {
 struct ModuleOptions {
   /// Off leaves each rank its own buffers after `setup`, which saves sending large constant ones at every step.
   bool sync_buffers = true;
-  /// Parameters and gradients travel in messages of about this size. Unset: 8 MiB, or what a DeepSpeed file says.
+  /// Parameters and gradients travel in messages of about this size. Unset: what a DeepSpeed file says, or else 8 MiB,
+  /// and up to 25 MiB over NCCL.
   std::optional<std::size_t> bucket_bytes = {};
   /// Picks modules whose parameters travel together whatever their size, as in `heddle::units_of<Block>()`.
   std::function<bool(const torch::nn::Module&)> units = {};

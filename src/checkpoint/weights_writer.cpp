@@ -1,7 +1,5 @@
 #include "checkpoint/weights_writer.h"
 
-#include <ATen/ops/zeros.h>
-
 #include <algorithm>
 
 #include "base/lower_case.h"
@@ -84,23 +82,6 @@ void write_weights(const fs::path& path, std::span<const TensorHeading> tensors,
     fs::remove(file.path(), renamed);
     throw;
   }
-}
-
-at::Tensor gather_whole(const Mesh& mesh, const LocalShard& shard, const Call& call) {
-  if (!shard.sharded && !shard.divided && !shard.parts.empty()) return shard.parts.front().values;
-  // Each byte is zero on all ranks but one, so a sum of integers moves any dtype unchanged.
-  const auto elements = static_cast<std::int64_t>(elements_of(shard.shape));
-  const auto bytes = elements * static_cast<std::int64_t>(c10::elementSize(shard.dtype));
-  const at::Tensor words = at::zeros({((bytes / 16) + 1) * 2}, at::kLong);
-  at::Tensor whole = words.view(shard.dtype).narrow(0, 0, elements).view(shard.shape);
-  for (const Part& part : shard.parts) box_in(whole, part).copy_(part.values);
-  const auto sum_over = [&](Group& group) {
-    group.agree(call);
-    group.all_reduce(words, Reduce::kSum);
-  };
-  if (shard.sharded) sum_over(*mesh.shard);
-  if (shard.divided) sum_over(*mesh.tensor);
-  return whole;
 }
 
 }  // namespace heddle::checkpoint

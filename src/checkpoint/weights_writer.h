@@ -6,7 +6,6 @@
 #include "checkpoint/file.h"
 #include "checkpoint/format/safetensors.h"
 #include "checkpoint/local_shard.h"
-#include "comm/mesh.h"
 
 namespace heddle::checkpoint {
 
@@ -17,8 +16,5 @@ void sort_for_writing(std::vector<TensorHeading>& tensors);
 /// A link stays, and the file that it leads to is replaced. The new file has the permissions of the old.
 void write_weights(const fs::path& path, std::span<const TensorHeading> tensors,
                    const std::function<at::Tensor(std::size_t)>& values);
-
-/// The whole tensor, bit for bit. Collective, if it is sharded or divided; it is then on the CPU.
-at::Tensor gather_whole(const Mesh& mesh, const LocalShard& shard, const Call& call);
 
 }  // namespace heddle::checkpoint

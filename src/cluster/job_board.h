@@ -106,6 +106,8 @@ class JobBoard {
 
   /// Of this rank, on any thread. While data moves, the rank is not blocked.
   std::atomic<int> transfers_under_way = 0;
+  /// Whether this rank can spin without taking a core from another. `launch` finds that out.
+  std::atomic<bool> has_a_core = false;
 
  private:
   struct Header;

@@ -100,7 +100,6 @@ Cluster from_slurm() {
     cluster.local_size = tasks_on_slurm_node(*counts, *cluster.node_rank);
   }
   name_after_slurm_job(cluster, parse_integer(read_variable("SLURM_STEP_ID").value_or("")).value_or(0));
-  cluster.may_bind_devices = true;
   return cluster;
 }
 

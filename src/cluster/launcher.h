@@ -25,8 +25,6 @@ struct Cluster {
   /// torchrun's own store is listening on `port`, so rank 0 must listen on another.
   bool port_is_torchruns = false;
   std::string job_id = {};
-  /// The launcher may show each rank only its own accelerator.
-  bool may_bind_devices = false;
 
   [[nodiscard]] bool is_one_host() const { return num_nodes == 1 || local_size == world_size; }
 };

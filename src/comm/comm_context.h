@@ -11,6 +11,7 @@
 
 namespace heddle {
 
+class DeviceWatch;
 class JobBoard;
 class ThreadGate;
 class Timeline;
@@ -33,12 +34,14 @@ struct CommContext {
   c10::Device device = c10::kCPU;
   /// Whether that device's tensors take its own backend, such as NCCL, instead of a detour through host memory.
   bool uses_device_backend = false;
+  /// Where that backend's sockets are, in the syntax of NCCL_SOCKET_IFNAME. Empty: wherever it likes.
+  std::string device_interface = {};
+  /// Null unless several ranks use that backend.
+  std::shared_ptr<DeviceWatch> device_watch = {};
   /// Null where threads need not be kept apart.
   std::shared_ptr<ThreadGate> gate = {};
   /// Null unless the job is profiled.
   std::shared_ptr<Timeline> timeline = {};
 };
-
-bool has_device_backend(c10::DeviceType type);
 
 }  // namespace heddle

@@ -57,10 +57,16 @@ Mesh connect_mesh(const CommContext& context, const std::string& name, const Pla
   return mesh;
 }
 
+void connect_devices(const Mesh& mesh) {
+  for (const auto& group : {mesh.world, mesh.tensor, mesh.data, mesh.shard, mesh.replica}) group->connect_devices();
+}
+
 std::shared_ptr<Group> connect_in_background(const Group& group) {
   CommContext context = group.context();
   context.in_background = true;
   context.gate = nullptr;
+  context.uses_device_backend = false;
+  context.device_watch = nullptr;
   const std::string name = group.name() + "/background";
   return std::make_shared<Group>(
       context, name, group.members(),

@@ -38,6 +38,9 @@ struct MeshShape {
 Mesh connect_mesh(const CommContext& context, const std::string& name, const Placement& placement, MeshShape shape,
                   const Call& launch);
 
+/// Connects every group's devices, which would otherwise happen in the first backward, when memory is scarcest.
+void connect_devices(const Mesh& mesh);
+
 /// The same ranks on connections of their own, for a thread that works beside the loop. Collective, once per group.
 std::shared_ptr<Group> connect_in_background(const Group& group);
 

@@ -4,9 +4,11 @@
 #include <heddle/reduce.h>
 
 #include <memory>
+#include <span>
 #include <string>
 #include <vector>
 
+#include "comm/parcel.h"
 #include "comm/wait_monitor.h"
 
 namespace heddle {
@@ -35,25 +37,38 @@ class Transport {
   [[nodiscard]] const CommContext& context() const { return context_; }
   [[nodiscard]] const std::string& name() const { return name_; }
 
-  /// Averages gradients, which the network may round to 16 bits. The first form works in place; the second keeps only
-  /// this rank's shard.
-  void average_gradients(const at::Tensor& gradients);
-  void average_gradients(const at::Tensor& own, const at::Tensor& all);
+  /// Connects the device's own backend. Until then, its tensors travel through host memory. Collective.
+  void connect_devices();
+  /// Where large tensors should be to travel fastest, and how many bytes of them make a good message.
+  [[nodiscard]] c10::Device bulk_device() const;
+  [[nodiscard]] std::size_t message_bytes() const;
+
+  /// What gradients must have been multiplied by. NVLink's switches can sum, but not average.
+  [[nodiscard]] double gradient_scale() const { return context_.uses_device_backend ? 1.0 / size() : 1; }
+  /// Averages gradients of one dtype, which the network may round to 16 bits. The first form works in place; the second
+  /// keeps only this rank's shards.
+  void average_gradients(std::span<const at::Tensor> gradients);
+  void average_gradients(std::span<const Parcel> parcels);
 
   /// In place. Takes int32, int64, floating and complex dtypes.
   void all_reduce(const at::Tensor& tensor, Reduce op);
   void reduce_scatter(const at::Tensor& own, const at::Tensor& all, Reduce op);
   /// `own` may be this rank's part of `all`.
   void all_gather(const at::Tensor& all, const at::Tensor& own);
+  void all_gather(std::span<const Parcel> parcels);
   void broadcast(const at::Tensor& tensor, int source);
   std::vector<std::string> all_gather(const std::string& text);
 
  private:
   struct Connection;
 
+  [[nodiscard]] bool takes_device_backend(c10::Device device) const;
+  [[nodiscard]] Reduce gradient_op() const { return context_.uses_device_backend ? Reduce::kSum : Reduce::kMean; }
   /// For tensors on `device`.
-  Route route_for(c10::Device device, bool gradients = false);
-  void transfer(c10::function_ref<void()> operation);
+  void transfer(c10::Device device, bool gradients, c10::function_ref<void(const Route&)> operation);
+  /// Calls `send` with a route and some of `items`: all at once if the route can take them so, else one by one.
+  template <class Item, class Send>
+  void transfer_all(std::span<const Item> items, bool gradients, const Send& send);
 
   CommContext context_;
   std::string name_;

@@ -1,13 +1,11 @@
 #include "comm/value_collectives.h"
 
 #include <ATen/ATen.h>
-#include <c10/util/strides.h>
 #include <heddle/error.h>
 
 #include <array>
 #include <cmath>
 #include <limits>
-#include <map>
 
 #include "base/describe.h"
 #include "base/text.h"
@@ -149,28 +147,6 @@ void broadcast_leaf(Group& group, std::string& text, int source) {
   group.broadcast(bytes_of(text.data(), length), source);
 }
 
-/// Sends tensors of one dtype and device as one message.
-void copy_packed(Group& group, std::span<const at::Tensor> tensors) {
-  std::vector<at::Tensor> data;
-  std::int64_t total = 0;
-  for (const at::Tensor& tensor : tensors) {
-    data.push_back(tensor.variable_data());
-    total += tensor.numel();
-  }
-  if (data.size() == 1 && data[0].is_contiguous()) return group.broadcast(data[0], 0);
-
-  const at::Tensor packed = at::empty({total}, data[0].options());
-  std::vector<at::Tensor> parts;
-  std::int64_t offset = 0;
-  for (const at::Tensor& tensor : data) {
-    parts.push_back(packed.as_strided(tensor.sizes(), c10::contiguous_strides(tensor.sizes()), offset));
-    offset += tensor.numel();
-  }
-  if (group.rank() == 0) at::_foreach_copy_(parts, data);
-  group.broadcast(packed, 0);
-  if (group.rank() != 0) at::_foreach_copy_(data, parts);
-}
-
 }  // namespace
 
 void detail::throw_result_does_not_fit(const std::string& value, std::size_t bytes) {
@@ -209,29 +185,6 @@ std::string total_size_of(std::span<const at::Tensor> tensors) {
   const std::size_t on_host = std::ranges::count_if(tensors, &at::Tensor::is_cpu);
   return std::to_string(tensors.size()) + " tensors of " + std::to_string(bytes) + " bytes" +
          (on_host < tensors.size() ? ", " + std::to_string(on_host) + " of them on the CPU" : "");
-}
-
-void copy_from_rank_zero(Group& group, std::span<const at::Tensor> tensors) {
-  if (group.size() == 1) return;
-  constexpr std::size_t kMessageBytes = std::size_t{1} << 20;
-  struct Parcel {
-    std::vector<at::Tensor> tensors;
-    std::size_t bytes = 0;
-  };
-  std::map<std::pair<c10::ScalarType, c10::DeviceType>, Parcel> messages;
-  for (at::Tensor tensor : tensors) {
-    if (tensor.numel() == 0 || tensor.layout() != at::kStrided) continue;
-    for (std::int64_t dim = 0; dim < tensor.dim(); ++dim) {
-      if (tensor.stride(dim) == 0) tensor = tensor.variable_data().narrow(dim, 0, 1);  // expanded: not writable
-    }
-    Parcel& message = messages[{tensor.scalar_type(), tensor.device().type()}];
-    if (message.bytes > 0 && message.bytes + tensor.nbytes() > kMessageBytes) {
-      copy_packed(group, std::exchange(message, {}).tensors);
-    }
-    message.bytes += tensor.nbytes();
-    message.tensors.push_back(std::move(tensor));
-  }
-  for (const auto& [kind, message] : messages) copy_packed(group, message.tensors);
 }
 
 }  // namespace heddle

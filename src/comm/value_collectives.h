@@ -16,8 +16,4 @@ at::Tensor all_gather(Group& group, const at::Tensor& tensor, CallSite site);
 /// "3 tensors of 96 bytes", for ranks to agree on.
 std::string total_size_of(std::span<const at::Tensor> tensors);
 
-/// Overwrites `tensors` with rank 0's, packing small ones into few messages. The ranks must have agreed on them.
-/// Autograd does not see the write, so graphs that saved one of them stay usable.
-void copy_from_rank_zero(Group& group, std::span<const at::Tensor> tensors);
-
 }  // namespace heddle

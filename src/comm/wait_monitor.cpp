@@ -42,8 +42,7 @@ WaitMonitor::WaitMonitor(const CommContext& context, const std::string& name, st
       members_(std::move(members)) {}
 
 WaitPolicy WaitMonitor::policy_for(const std::vector<int>& members) {
-  const bool core_each = std::ssize(board_.local_ranks()) <= platform::usable_cpus();
-  return {.may_spin = [this, core_each] { return core_each && !queue_->in_background(); },
+  return {.may_spin = [this] { return board_.has_a_core && !queue_->in_background(); },
           .check =
               [this, members](std::optional<int> late, std::chrono::milliseconds waited) {
                 check(members, late ? std::optional(members[*late]) : late, waited);
@@ -155,8 +154,8 @@ void WaitMonitor::time_out(std::optional<int> late) const {
 }
 
 void WaitMonitor::post(LongWait& wait) {
-  const bool blocked =
-      kind_ != Kind::kTransfer && board_.transfers_under_way == 0 && Clock::now() - wait.start > kBlockedAfter;
+  const bool is_brief = kind_ == Kind::kConnection || kind_ == Kind::kRound;
+  const bool blocked = is_brief && board_.transfers_under_way == 0 && Clock::now() - wait.start > kBlockedAfter;
   if (wait.posted && blocked == wait.posted_as_blocked) return;
   board_.post_wait(board_.own_rank(),
                    {group_, static_cast<int>(members_.size()), blocked, call_.text(), rounds_, transfers_});

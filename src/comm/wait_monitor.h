@@ -24,8 +24,9 @@ namespace heddle {
 /// A failure is final, because the ranks are then out of step.
 class WaitMonitor {
  public:
-  /// Connections and rounds carry a few bytes, so they are slow only if some rank has not joined them.
-  enum class Kind : std::uint8_t { kConnection, kRound, kTransfer };
+  /// Connections and rounds carry a few bytes, so they are slow only if some rank has not joined them. Devices
+  /// may take minutes to connect.
+  enum class Kind : std::uint8_t { kConnection, kRound, kDeviceConnection, kTransfer };
 
   WaitMonitor(const CommContext& context, const std::string& name, std::vector<int> members,
               std::shared_ptr<const WorkQueue> queue);
@@ -35,6 +36,7 @@ class WaitMonitor {
 
   /// Names what the next operations are for, in errors and on the board.
   void set_call(const Call& call) { call_ = call; }
+  [[nodiscard]] const Call& call() const { return call_; }
   void run(Kind kind, c10::function_ref<void()> operation);
 
   /// The rounds and transfers that this rank has begun. Comparing them between ranks reveals a skipped transfer.

@@ -40,7 +40,6 @@ std::uint64_t WorkQueue::post(std::function<void()> task) {
   const std::uint64_t ticket = finished_ + tasks_.size() + 1;
   if (stream_) {
     task = [this, ticket, inputs = Event(device_), work = std::move(task)] {
-      make_current(device_);
       const c10::StreamGuard on_the_side(*stream_);
       inputs.await();
       const auto mark = [&] {
@@ -113,6 +112,7 @@ bool WorkQueue::in_background() const { return is_own_thread() && !draining_; }
 
 void WorkQueue::run() {
   served_by_this_thread = this;
+  adopt_device(device_);
   std::unique_lock lock(mutex_);
   while (true) {
     changed_.wait(lock, [this] { return stopping_ || !tasks_.empty(); });

@@ -204,7 +204,7 @@ Pass::Pass(std::shared_ptr<Loader> loader) : loader_(std::move(loader)) {
   if (const std::size_t workers = loader_->worker_fetches_.size(); workers > 0) {
     prefetcher_.reset(new Prefetcher(
         [this](std::size_t worker, std::size_t step) {
-          make_current(loader_->context_.device);  // or a dataset's first call would start the first GPU on every rank
+          adopt_device(loader_->context_.device);
           return produce(loader_->worker_fetches_[worker], step);
         },
         workers, std::max<std::size_t>(loader_->batching_.max_jobs, 1)));
@@ -268,7 +268,10 @@ AnyBatch Pass::take_prefetched() {
   if (auto batch = prefetcher_->next(timeout)) return std::move(*batch);
   // The stuck worker may never return, so another thread waits for it.
   loader_->timed_out_ = true;
-  std::thread([pass = shared_from_this(), stuck = std::move(prefetcher_)]() mutable { stuck.reset(); }).detach();
+  std::thread([pass = shared_from_this(), stuck = std::move(prefetcher_)]() mutable {
+    adopt_device(pass->loader_->context_.device);
+    stuck.reset();
+  }).detach();
   throw Error(concat("[loader] The dataset did not deliver batch ", share_->handed_out, " within ", timeout->count(),
                      " ms (the loader's timeout)."));
 }

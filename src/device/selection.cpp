@@ -1,7 +1,6 @@
 #include "device/selection.h"
 
 #include <ATen/Context.h>
-#include <ATen/Parallel.h>
 
 #include <algorithm>
 #include <array>
@@ -10,8 +9,6 @@
 
 #include "base/text.h"
 #include "compat/device_backends.h"
-#include "os/environment.h"
-#include "os/platform.h"
 
 namespace heddle {
 namespace {
@@ -101,6 +98,11 @@ void make_current(c10::Device device) {
   if (!device.is_cpu()) device_interface(device.type()).setDevice(device);
 }
 
+void adopt_device(c10::Device device) noexcept try {
+  make_current(device);
+} catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
+}
+
 void prepare_device(c10::Device device, const Options& options) {
   at::Context& context = at::globalContext();
   if (!device.is_cpu()) context.lazyInitDevice(device.type());
@@ -118,14 +120,6 @@ void seed_generators(c10::Device device, std::uint64_t seed) {
     const std::scoped_lock lock(generator.mutex());
     generator.set_current_seed(seed);
   }
-}
-
-void share_cpu_threads(int local_ranks) {
-  if (read_variable("OMP_NUM_THREADS") || read_variable("MKL_NUM_THREADS")) return;
-  // LibTorch's default counts physical cores, but knows nothing of quotas. Static, so a second launch divides the same.
-  static const int kThreads = std::min(at::get_num_threads(), platform::usable_cpus());
-  const int share = std::max(1, kThreads / local_ranks);
-  if (share != at::get_num_threads()) at::set_num_threads(share);
 }
 
 }  // namespace heddle

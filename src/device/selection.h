@@ -17,13 +17,14 @@ std::vector<c10::Device> select_devices(Accelerator accelerator, const Devices& 
 /// Makes `device` the calling thread's current one.
 void make_current(c10::Device device);
 
+/// The same for a thread of Heddle's, which must call it first: even destroying an event starts a context on the
+/// current device, which is the first GPU by default. A device that has failed says so at its next use.
+void adopt_device(c10::Device device) noexcept;
+
 /// Starts the device, makes it current, and applies the options for its kernels.
 void prepare_device(c10::Device device, const Options& options);
 
 /// Seeds the default generators of the CPU and of `device`.
 void seed_generators(c10::Device device, std::uint64_t seed);
-
-/// Gives this process its share of the host's CPUs, unless OMP_NUM_THREADS has decided.
-void share_cpu_threads(int local_ranks);
 
 }  // namespace heddle

@@ -6,6 +6,9 @@
 #include "base/text.h"
 #include "base/unique_digits.h"
 #include "cluster/launcher.h"
+#include "comm/device_backend.h"
+#include "comm/device_watch.h"
+#include "comm/nccl/interface.h"
 #include "comm/torchrun_store.h"
 #include "comm/value_collectives.h"
 #include "compat/generators.h"
@@ -13,6 +16,7 @@
 #include "cpu/allocator.h"
 #include "cpu/tunings.h"
 #include "device/selection.h"
+#include "fabric/node_share.h"
 #include "launch/job.h"
 #include "launch/stop_signals.h"
 #include "os/environment.h"
@@ -99,11 +103,10 @@ void require_same_counts_as_met(Cluster cluster, const Membership& member, const
   require_same_counts(cluster, options);
 }
 
-c10::Device own_device(const std::vector<c10::Device>& devices, const Placement& placement, const Cluster& cluster) {
-  if (devices[0].is_cpu() || (devices.size() == 1 && cluster.may_bind_devices)) return devices[0];
-  if (placement.local_size <= std::ssize(devices)) return devices[placement.local_rank];
-  throw UsageError(concat("[launch] The job from ", cluster.launcher, " has ", placement.local_size,
-                          " ranks on this node, which has ", devices.size(), " ", devices[0].type(), " devices."));
+/// Under a launcher a count only confirms the number of processes, each of which may see just its own device.
+Devices devices_to_select(const Options& options, const Cluster& cluster) {
+  const bool is_count = options.devices.count() && options.devices.ids().empty();
+  return is_count && !cluster.launcher.empty() ? Devices("auto") : options.devices;
 }
 
 }  // namespace
@@ -120,7 +123,7 @@ Fabric launch(Options options) {
                       .network_interface = chosen_interface(options, cluster),
                       .gradient_dtype = dtype_of(options.gradient_compression)};
   const std::vector<c10::Device> devices =
-      select_devices(options.accelerator, options.devices, options.ranks_per_device);
+      select_devices(options.accelerator, devices_to_select(options, cluster), options.ranks_per_device);
   const int local_size = static_cast<int>(devices.size());
   const int ranks = cluster.launcher.empty() ? cluster.num_nodes.value_or(1) * local_size : cluster.world_size;
 
@@ -139,10 +142,15 @@ Fabric launch(Options options) {
     config.notices.emplace_back(
         "This job runs on one node of a larger Slurm allocation. To use all, start it with srun.");
   }
+  const auto add_notice = [&](std::optional<std::string> text) {
+    if (text) config.notices.push_back(std::move(*text));
+  };
+  const bool has_a_device_each = options.ranks_per_device == 1;
+  if (has_a_device_each && !options.devices.count()) add_notice(idle_devices_notice(devices, placement, cluster));
   context.device = device;
   // NCCL refuses two ranks on one GPU.
-  const bool wants_device_backend = options.ranks_per_device == 1 && context.host_backend != HostBackend::kGloo;
-  context.uses_device_backend = wants_device_backend && has_device_backend(device.type());
+  const bool wants_device_backend = has_a_device_each && context.host_backend != HostBackend::kGloo;
+  context.uses_device_backend = wants_device_backend && device_backend_of(device.type());
   if (device.is_cuda() && wants_device_backend && !context.uses_device_backend && ranks > 1) {
     config.notices.emplace_back(
         "Heddle was built without NCCL's headers, so tensors travel between GPUs through host memory.");
@@ -157,19 +165,30 @@ Fabric launch(Options options) {
   if (ranks > 1 || config.sharding.shards_parameters()) context.gate = std::make_shared<ThreadGate>();
   if (trace) context.timeline = std::make_shared<Timeline>(device);
   prepare_device(device, options);
+  if (context.uses_device_backend && ranks > 1) {
+    const std::string usual =
+        context.network_interface.empty() ? interface_with(member.board->address()) : context.network_interface;
+    context.device_interface = choose_nccl_interface(!options.network_interface.empty(), usual);
+    context.device_watch = std::make_shared<DeviceWatch>(*member.board, device);
+  }
   if (tunings.has(Tuning::kAllocator)) {
     install_host_allocator();
     set_host_caching(config.sharding.shards_optimizer() ? HostCaching::kSmallBlocks : HostCaching::kAll,
                      placement.local_size);
   }
   Mesh mesh = connect_mesh(context, concat("launch", member.launch_number), placement, shape, call);
+  const CpuShare cpus = find_cpu_share(*mesh.world, placement);
+  if (member.board != nullptr) member.board->has_a_core = cpus.has_a_core();
+  const auto sharing = check_devices_differ(*mesh.world, /*may_share=*/placement.local_size > local_size);
+  if (has_a_device_each) add_notice(sharing);
   if (placement.rank == 0) {
     std::ranges::for_each(overrides, notice);
     std::ranges::for_each(config.notices, notice);
   }
 
+  if (context.uses_device_backend) connect_devices(mesh);
   share_seed(*mesh.tensor, device);
-  if (tunings.has(Tuning::kThreads)) share_cpu_threads(placement.local_size);
+  if (tunings.has(Tuning::kThreads)) take_threads(cpus);
   use_kernels_of(common_to_all(*mesh.world, tunings));
   std::shared_ptr<detail::Runtime> runtime(new detail::Runtime(std::move(config), placement, device, std::move(mesh)),
                                            DeleteUnlessForked());

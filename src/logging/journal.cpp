@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "device/selection.h"
 #include "logging/folder_logger.h"
 
 namespace heddle {
@@ -32,6 +33,7 @@ void Journal::start_thread() {
     });
   }
   thread_ = std::thread([this] {
+    adopt_device(device_);
     std::unique_lock waiting(mutex_);
     while (!closing_.wait_for(waiting, kDeliveryInterval, [this] { return is_closing_; })) {
       waiting.unlock();

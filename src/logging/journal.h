@@ -25,7 +25,7 @@ class Journal {
     std::chrono::steady_clock::time_point logged_at;
   };
 
-  Journal() = default;
+  explicit Journal(c10::Device device) : device_(device) {}
   /// Delivers what is left. A logger's error at that point makes the process exit with a failure.
   ~Journal();
   Journal(const Journal&) = delete;
@@ -67,6 +67,7 @@ class Journal {
   void deliver_to(Subscriber& subscriber,
                   const std::vector<std::pair<std::map<std::string, double>, std::int64_t>>& rows);
 
+  c10::Device device_;
   mutable std::mutex mutex_;  // never held for long
   std::deque<Row> rows_;
   std::map<std::string, Latest> latest_;

@@ -21,8 +21,10 @@ namespace heddle::platform {
 /// Throws a `UsageError` on a platform that supports only one rank.
 void require_several_ranks_can_run();
 
-/// The CPUs that affinity and cgroup quotas let this process use.
-int usable_cpus();
+/// The numbers of the CPUs that this process may run on, in rising order.
+std::vector<int> allowed_cpus();
+/// How many CPUs' worth of time a cgroup gives this process and the others in it.
+std::optional<int> cpu_quota();
 
 struct HostMemory {
   std::size_t resident;

@@ -19,7 +19,6 @@
 #include <fstream>
 #include <sstream>
 #include <system_error>
-#include <thread>
 
 #include "base/text.h"
 #include "os/cgroup.h"
@@ -30,13 +29,17 @@ namespace heddle::platform {
 
 void require_several_ranks_can_run() {}
 
-int usable_cpus() {
+std::vector<int> allowed_cpus() {
   std::array<cpu_set_t, 8> mask = {};  // one cpu_set_t stops at 1,024 CPUs
-  const int allowed = sched_getaffinity(0, sizeof(mask), mask.data()) == 0
-                          ? CPU_COUNT_S(sizeof(mask), mask.data())
-                          : static_cast<int>(std::thread::hardware_concurrency());
-  return std::max(1, std::min(allowed, cgroup_cpu_quota("/proc/self/cgroup", "/sys/fs/cgroup").value_or(allowed)));
+  if (sched_getaffinity(0, sizeof(mask), mask.data()) != 0) throw_system_error("read the CPU affinity");
+  std::vector<int> cpus;
+  for (int cpu = 0; cpu < std::ssize(mask) * CPU_SETSIZE; ++cpu) {
+    if (CPU_ISSET_S(cpu, sizeof(mask), mask.data())) cpus.push_back(cpu);
+  }
+  return cpus;
 }
+
+std::optional<int> cpu_quota() { return cgroup_cpu_quota("/proc/self/cgroup", "/sys/fs/cgroup"); }
 
 HostMemory host_memory() {
   HostMemory memory{0, 0, static_cast<std::size_t>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE))};

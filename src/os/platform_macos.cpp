@@ -10,6 +10,7 @@
 
 #include <algorithm>
 #include <csignal>
+#include <numeric>
 #include <thread>
 
 #include "os/platform.h"
@@ -33,7 +34,13 @@ Number system_value(const char* name) {
 
 void require_several_ranks_can_run() { throw_needs_linux(); }
 
-int usable_cpus() { return std::max(1, static_cast<int>(std::thread::hardware_concurrency())); }
+std::vector<int> allowed_cpus() {
+  std::vector<int> cpus(std::max(1U, std::thread::hardware_concurrency()));
+  std::iota(cpus.begin(), cpus.end(), 0);
+  return cpus;
+}
+
+std::optional<int> cpu_quota() { return std::nullopt; }
 
 HostMemory host_memory() {
   mach_task_basic_info_data_t task = {};

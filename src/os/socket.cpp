@@ -76,6 +76,23 @@ int finish_connecting(const Descriptor& socket) {
   return error;
 }
 
+/// Each numeric address of an interface that is up, after that interface's name.
+std::vector<std::pair<std::string, std::string>> interface_addresses() {
+  ifaddrs* all = nullptr;
+  if (getifaddrs(&all) != 0) platform::throw_system_error("list the network interfaces");
+  std::vector<std::pair<std::string, std::string>> found;
+  for (const ifaddrs* each = all; each != nullptr; each = each->ifa_next) {
+    const int family = each->ifa_addr != nullptr ? each->ifa_addr->sa_family : AF_UNSPEC;
+    if ((each->ifa_flags & IFF_UP) == 0 || (family != AF_INET && family != AF_INET6)) continue;
+    std::array<char, NI_MAXHOST> number = {};
+    getnameinfo(each->ifa_addr, family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6), number.data(),
+                number.size(), nullptr, 0, NI_NUMERICHOST);
+    found.emplace_back(each->ifa_name, number.data());
+  }
+  freeifaddrs(all);
+  return found;
+}
+
 }  // namespace
 
 std::string Endpoint::text() const {
@@ -148,15 +165,16 @@ std::string host_name() {
 }
 
 std::vector<std::string> network_interfaces() {
-  ifaddrs* all = nullptr;
-  if (getifaddrs(&all) != 0) platform::throw_system_error("list the network interfaces");
   std::set<std::string> names;
-  for (const ifaddrs* each = all; each != nullptr; each = each->ifa_next) {
-    const int family = each->ifa_addr != nullptr ? each->ifa_addr->sa_family : AF_UNSPEC;
-    if ((each->ifa_flags & IFF_UP) != 0 && (family == AF_INET || family == AF_INET6)) names.insert(each->ifa_name);
-  }
-  freeifaddrs(all);
+  for (const auto& [name, address] : interface_addresses()) names.insert(name);
   return {names.begin(), names.end()};
+}
+
+std::string interface_with(const std::string& address) {
+  for (const auto& [name, own] : interface_addresses()) {
+    if (own == address) return name;
+  }
+  return {};
 }
 
 }  // namespace heddle

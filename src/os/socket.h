@@ -33,5 +33,7 @@ Endpoint own_end_of(const Descriptor& socket);
 std::string host_name();
 /// The names of the interfaces that are up and have an IP address.
 std::vector<std::string> network_interfaces();
+/// The one of them that has a numeric address. Empty if none has.
+std::string interface_with(const std::string& address);
 
 }  // namespace heddle

@@ -1,6 +1,8 @@
 #include "parallel/bucket.h"
 
 #include <ATen/ops/empty_strided.h>
+#include <ATen/ops/mul.h>
+#include <ATen/ops/scalar_tensor.h>
 #include <c10/core/GradMode.h>
 #include <c10/util/strides.h>
 #include <heddle/error.h>
@@ -20,6 +22,11 @@ std::int64_t round_up(std::int64_t value, std::int64_t multiple) {
 }
 
 }  // namespace
+
+void copy_scaled(at::Tensor window, const at::Tensor& gradient, double scale) {
+  // The overload for a number would go through a temporary.
+  scale == 1 ? window.copy_(gradient) : at::mul_out(window, gradient, at::scalar_tensor(scale, at::kDouble));
+}
 
 Bucket::Bucket(std::vector<Parameter> parameters, c10::Device device, Shards shards, GradientListener& listener)
     : parameters_(std::move(parameters)),
@@ -43,6 +50,10 @@ Bucket::~Bucket() {
   gradients.reset();  // both use the parameters
   weights.reset();
   for (const Parameter& parameter : parameters_) stop_listening(parameter);
+}
+
+Load Bucket::load() const {
+  return {bytes(), shares_messages ? std::optional(static_cast<int>(options_.dtype().toScalarType())) : std::nullopt};
 }
 
 at::Tensor Bucket::window(const at::Tensor& flat, const Parameter& parameter) {

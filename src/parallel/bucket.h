@@ -7,18 +7,20 @@
 #include <span>
 #include <vector>
 
+#include "comm/messages.h"
+#include "comm/parcel.h"
 #include "parallel/parameter.h"
 
 namespace heddle {
 
 /// Where a bucket's gradients are kept, and how the ranks average them.
 ///
-/// A reduced backward pass calls `begin`, `take` for each gradient, perhaps `reduce`, and `finish`. While `reduce`
-/// runs, which may be on another thread, it calls nothing else. It may `take` and `reduce` again.
+/// A reduced backward pass calls `begin`, `take` for each gradient, perhaps `pack` and `unpack` around a transfer, and
+/// `finish`. During a transfer, which may be on another thread, it calls nothing else. It may `take` and send again.
 class GradientStore {
  public:
-  /// Makes the transfers of `reduce` with zeros for this rank's gradients, and returns what it receives.
-  using ReduceZeros = std::function<at::Tensor()>;
+  /// Makes what `pack` would if this rank's gradients were zeros.
+  using PackZeros = std::function<Parcel()>;
 
   virtual ~GradientStore() = default;
 
@@ -31,12 +33,15 @@ class GradientStore {
   virtual at::Tensor free_place(const Parameter& /*parameter*/) { return {}; }
   /// Whether this rank has something for `parameter` that the others have not seen.
   [[nodiscard]] virtual bool has_gradient(const Parameter& parameter) const = 0;
-  virtual void reduce() = 0;
+  /// The gradients, times the data group's `gradient_scale`, and a place for this rank's part of their average.
+  /// It may be called again if the transfer could not start.
+  [[nodiscard]] virtual Parcel pack() = 0;
+  virtual void unpack(const Parcel& averaged) = 0;
   /// For a bucket that must leave before it is full. The function does not need the store, and may outlive it.
-  [[nodiscard]] virtual ReduceZeros reduction_of_zeros() const = 0;
-  /// Keeps that function's result, while another thread may `take`. A `reduce` follows.
+  [[nodiscard]] virtual PackZeros packer_of_zeros() const = 0;
+  /// Keeps the average of that parcel, while another thread may `take`. A `pack` follows.
   virtual void add_average(const at::Tensor& average) = 0;
-  /// Called once the caller's stream has waited for `reduce`, whose input may then be freed.
+  /// Called once the caller's stream has waited for the transfer, whose input may then be freed.
   virtual void release_input() {}
   /// Defines `.grad()` for the parameters that had a gradient here, or are flagged in `has_gradient_anywhere` if it is
   /// given.
@@ -48,6 +53,9 @@ class GradientStore {
   [[nodiscard]] virtual std::optional<bool> was_zeroed(const Parameter& /*parameter*/) const { return std::nullopt; }
 };
 
+/// `window = gradient * scale`, in one pass. They may be the same.
+void copy_scaled(at::Tensor window, const at::Tensor& gradient, double scale);
+
 /// This rank's shard of a bucket's weights, for the optimizer to update.
 class WeightStore {
  public:
@@ -56,8 +64,9 @@ class WeightStore {
   /// What the optimizer works on, between `begin_step` and `end_step`.
   [[nodiscard]] virtual const at::Tensor& master() const = 0;
   virtual void begin_step() = 0;
-  /// Collective. It must follow a step that threw too, with `updated` off, because the other ranks are waiting in it.
-  virtual void end_step(bool updated) = 0;
+  /// Returns what the shard group must now gather, if anything. It must follow a step that threw too, with `updated`
+  /// off, because the other ranks are waiting for that.
+  [[nodiscard]] virtual std::optional<Parcel> end_step(bool updated) = 0;
 
   /// The shard, if that is all that this rank has of the weights. The caller may change it: no gathered copy is left.
   [[nodiscard]] virtual at::Tensor only_shard() { return {}; }
@@ -100,6 +109,7 @@ class Bucket : public std::enable_shared_from_this<Bucket> {
   [[nodiscard]] std::int64_t elements() const { return elements_; }
   [[nodiscard]] std::int64_t shard_elements() const { return elements_ / shards_.count; }
   [[nodiscard]] std::size_t bytes() const { return elements_ * options_.dtype().itemsize(); }
+  [[nodiscard]] Load load() const;
 
   /// The parts of a tensor that is laid out like the bucket.
   [[nodiscard]] static at::Tensor window(const at::Tensor& flat, const Parameter& parameter);
@@ -125,6 +135,8 @@ class Bucket : public std::enable_shared_from_this<Bucket> {
   std::unique_ptr<WeightStore> weights;
   /// Its place in the schedule of the backward pass under way.
   std::size_t slot = 0;
+  /// Whether it travels together with its neighbours, up to `kDeviceMessageBytes`.
+  bool shares_messages = false;
 
  private:
   std::vector<Parameter> parameters_;

@@ -10,7 +10,7 @@
 #include "base/exception_text.h"
 #include "base/hash.h"
 #include "base/text.h"
-#include "comm/value_collectives.h"
+#include "comm/rank_zero_copy.h"
 #include "parallel/buffers.h"
 #include "parallel/sharding/sharded_gradients.h"
 #include "parallel/sharding/sharded_weights.h"
@@ -43,13 +43,15 @@ std::shared_ptr<Bucket> DataParallel::make_bucket(std::vector<Parameter> paramet
   const Bucket::Shards shards{mesh_.shard->rank(), mesh_.shard->size()};
   for (Parameter& parameter : parameters) parameter.number = parameters_added_++;
   auto bucket = std::make_shared<Bucket>(std::move(parameters), device_, shards, static_cast<GradientListener&>(*this));
-  bucket->gradients = sharding_.shards_gradients() ? make_sharded_gradients(*bucket, mesh_, optimizer_device())
-                                                   : make_whole_gradients(*bucket, mesh_.data);
+  bucket->shares_messages = addition.shares_messages;
+  const double scale = mesh_.data->gradient_scale();
+  bucket->gradients = sharding_.shards_gradients() ? make_sharded_gradients(*bucket, scale, optimizer_device())
+                                                   : make_whole_gradients(*bucket, scale);
   if (sharding_.shards_parameters()) {
     const ShardHomes homes{sharding_.offloads_parameters ? at::kCPU : device_, optimizer_device()};
     bucket->weights = make_sharded_weights(*bucket, residency_, homes, autocast_dtype_, addition.before_reading);
   } else if (sharding_.shards_optimizer()) {
-    bucket->weights = make_whole_weights(*bucket, mesh_.shard, optimizer_device());
+    bucket->weights = make_whole_weights(*bucket, optimizer_device());
   }
   return bucket;
 }

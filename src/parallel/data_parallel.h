@@ -34,6 +34,8 @@ class DataParallel final : GradientListener {
     /// Those of its parameters that no earlier model has, by bucket.
     std::vector<std::vector<Parameter>> buckets;
     std::size_t bucket_bytes;
+    /// As in `Bucket`.
+    bool shares_messages;
     bool syncs_buffers;
     /// Called with a parameter just before it is sharded.
     std::function<void(const at::Tensor&)> before_reading;

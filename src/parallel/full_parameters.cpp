@@ -9,6 +9,7 @@
 
 #include "base/describe.h"
 #include "base/text.h"
+#include "comm/rank_zero_copy.h"
 #include "comm/shared_outcome.h"
 #include "comm/value_collectives.h"
 #include "parallel/buffers.h"

@@ -4,6 +4,7 @@
 #include <ATen/ops/zeros.h>
 
 #include <algorithm>
+#include <array>
 #include <limits>
 
 #include "base/hash.h"
@@ -32,6 +33,15 @@ bool skips(const Parameter& parameter) {
   return parameter.expects_sparse_gradient && parameter.bucket->gradients->leaves_sparse_gradients();
 }
 
+/// Parcels whose own part is a tensor of its own are sharded.
+void average_parcels(Group& data, Group& shard, Group& replica, std::span<const Parcel> parcels) {
+  const bool is_sharded = !parcels.front().own.is_same(parcels.front().all);
+  if (is_sharded) shard.average_gradients(parcels);
+  std::vector<at::Tensor> own(parcels.size());
+  std::ranges::transform(parcels, own.begin(), &Parcel::own);
+  (is_sharded ? replica : data).average_gradients(own);
+}
+
 }  // namespace
 
 std::vector<const Parameter*> parameters_in_backward_order(const at::Tensor& loss) {
@@ -45,7 +55,7 @@ std::vector<const Parameter*> parameters_in_backward_order(const at::Tensor& los
 }
 
 Reduction::Reduction(const Mesh& mesh, std::span<const std::shared_ptr<Bucket>> buckets, const Call& call, Pace pace)
-    : data_(*mesh.data), scheduler_(*mesh.scheduler), pace_(pace) {
+    : mesh_(mesh), data_(*mesh.data), scheduler_(*mesh.scheduler), pace_(pace) {
   std::size_t bytes = 0;
   std::size_t parameters = 0;
   slots_.reserve(buckets.size());
@@ -87,14 +97,24 @@ void Reduction::agree_on_order(const at::Tensor& turns) {
     if (turn[slot.bucket->slot] > 0) order_.push_back(&slot);
   }
   std::ranges::stable_sort(order_, {}, [&](const Slot* slot) { return turn[slot->bucket->slot]; });
-  scheduler_.open_buckets(order_.size(), [this](std::size_t position, bool ready) {
-    Slot& slot = *order_[position];
-    GradientStore& store = *slot.bucket->gradients;
-    if (!ready) return store.add_average(store.reduction_of_zeros()());
-    store.reduce();
-    slot.sent = true;
-  });
+  messages_ = cut_into_messages(order_, kDeviceMessageBytes, [](const Slot* slot) { return slot->bucket->load(); });
+  scheduler_.open_buckets(messages_.size(),
+                          [this](std::size_t position, bool ready) { send(messages_[position], ready); });
   send_in_order();
+}
+
+void Reduction::send(Message message, bool ready) {
+  std::vector<Parcel> parcels;
+  for (const Slot* slot : message) {
+    GradientStore& store = *slot->bucket->gradients;
+    parcels.push_back(ready ? store.pack() : store.packer_of_zeros()());
+  }
+  average_parcels(*mesh_.data, *mesh_.shard, *mesh_.replica, parcels);
+  for (std::size_t i = 0; i < message.size(); ++i) {
+    GradientStore& store = *message[i]->bucket->gradients;
+    ready ? store.unpack(parcels[i]) : store.add_average(parcels[i].own);
+    message[i]->sent = message[i]->sent || ready;
+  }
 }
 
 void Reduction::on_gradient(Parameter& parameter) {
@@ -120,7 +140,9 @@ void Reduction::seal(Slot& slot) {
   slot.sealed = true;
   if (pace_ == Pace::kOneAtATime && last_ticket_ > 0) {
     scheduler_.queue().wait_for(last_ticket_);
-    for (; released_ < sent_by_last_ticket_; ++released_) order_[released_]->bucket->gradients->release_input();
+    for (; released_ < sent_by_last_ticket_; ++released_) {
+      for (const Slot* sent : messages_[released_]) sent->bucket->gradients->release_input();
+    }
   }
   last_ticket_ = scheduler_.queue().post([this, &slot] {
     slot.sendable = true;
@@ -130,7 +152,7 @@ void Reduction::seal(Slot& slot) {
 }
 
 void Reduction::send_in_order() {
-  while (sendable_ < order_.size() && order_[sendable_]->sendable) ++sendable_;
+  while (sendable_ < messages_.size() && std::ranges::all_of(messages_[sendable_], &Slot::sendable)) ++sendable_;
   scheduler_.send_buckets(sendable_);
 }
 
@@ -176,7 +198,7 @@ BackwardFacts Reduction::finish(const BackwardFacts& own) {
   if (!same_flags) data_.all_reduce(at::from_blob(flags.data(), {std::ssize(flags)}, at::kInt), Reduce::kMax);
 
   std::span<const std::int32_t> rest = flags;
-  for (const Slot& slot : slots_) {
+  for (Slot& slot : slots_) {
     const std::size_t count = slot.bucket->parameters().size();
     finish_bucket(slot, rest[0] != 0, rest.subspan(1, count), rest.subspan(1 + count, count));
     rest = rest.subspan(1 + (2 * count));
@@ -184,10 +206,10 @@ BackwardFacts Reduction::finish(const BackwardFacts& own) {
   return all;
 }
 
-void Reduction::finish_bucket(const Slot& slot, bool grew, std::span<const std::int32_t> dense,
+void Reduction::finish_bucket(Slot& slot, bool grew, std::span<const std::int32_t> dense,
                               std::span<const std::int32_t> sparse) {
   Bucket& bucket = *slot.bucket;
-  if ((grew || !slot.sent) && std::ranges::max(dense) != 0) bucket.gradients->reduce();
+  if ((grew || !slot.sent) && std::ranges::max(dense) != 0) send(std::array{&slot}, /*ready=*/true);
   std::vector<std::pair<Parameter*, at::Tensor>> averages;
   for (Parameter& parameter : bucket.parameters()) {
     const std::size_t index = bucket.index_of(parameter);
@@ -209,11 +231,19 @@ void Reduction::abandon(const std::string& cause) {
     scheduler_.queue().drain();
   } catch (...) {  // NOLINT(bugprone-empty-catch): the exception that ended the pass is the one to report
   }
-  std::vector<GradientStore::ReduceZeros> reductions;
-  reductions.reserve(order_.size());
-  for (const Slot* slot : order_) reductions.push_back(slot->bucket->gradients->reduction_of_zeros());
-  scheduler_.abandon_backward(end_call(), cause,
-                              [reductions](std::size_t position, bool /*ready*/) { reductions[position](); });
+  std::vector<std::vector<GradientStore::PackZeros>> packers(messages_.size());
+  for (std::size_t position = 0; position < messages_.size(); ++position) {
+    for (const Slot* slot : messages_[position])
+      packers[position].push_back(slot->bucket->gradients->packer_of_zeros());
+  }
+  // Not the whole mesh, whose scheduler keeps this function.
+  const auto send_zeros = [packers, data = mesh_.data, shard = mesh_.shard, replica = mesh_.replica](
+                              std::size_t position, bool /*ready*/) {
+    std::vector<Parcel> parcels;
+    for (const GradientStore::PackZeros& pack : packers[position]) parcels.push_back(pack());
+    average_parcels(*data, *shard, *replica, parcels);
+  };
+  scheduler_.abandon_backward(end_call(), cause, send_zeros);
   for (const Slot& slot : slots_) slot.bucket->gradients->finish({});
 }
 

@@ -30,9 +30,9 @@ std::vector<const Parameter*> parameters_in_backward_order(const at::Tensor& los
 /// One backward pass whose gradients are averaged across ranks.
 ///
 /// Each rank reads from its graph which buckets it will fill, and in what order. The ranks merge these into one order,
-/// and the scheduler's thread sends each bucket as soon as it and those before it are full. When autograd has finished,
-/// they compare which parameters really got a gradient, and send whatever that leaves. Sparse gradients go last, each
-/// on its own.
+/// and the scheduler's thread sends each message, of one bucket or a few, as soon as it and those before it are full.
+/// When autograd has finished, they compare which parameters really got a gradient, and send whatever that leaves.
+/// Sparse gradients go last, each on its own.
 class Reduction {
  public:
   enum class Pace : std::uint8_t {
@@ -68,23 +68,28 @@ class Reduction {
     bool sent = false;
   };
 
+  using Message = std::span<Slot* const>;
+
+  /// Sends zeros unless it is `ready`.
+  void send(Message message, bool ready);
   void agree_on_order(const at::Tensor& turns);
   void seal(Slot& slot);
   void send_in_order();
   /// For each bucket: whether it grew after sealing, which of its parameters have a dense gradient, and which a sparse.
   [[nodiscard]] std::vector<std::int32_t> own_flags() const;
   /// Takes the maxima of all ranks' flags.
-  void finish_bucket(const Slot& slot, bool grew, std::span<const std::int32_t> dense,
-                     std::span<const std::int32_t> sparse);
+  void finish_bucket(Slot& slot, bool grew, std::span<const std::int32_t> dense, std::span<const std::int32_t> sparse);
   [[nodiscard]] Call end_call() const { return {"the end of " + call_.what, call_.site}; }
 
+  const Mesh& mesh_;
   Group& data_;
   TransferScheduler& scheduler_;
   Call call_;
   Pace pace_;
   std::vector<Slot> slots_;
   std::vector<Slot*> order_;
-  std::size_t sendable_ = 0;  // how many of `order_`
+  std::vector<Message> messages_;  // runs of `order_`, which the scheduler takes for its buckets
+  std::size_t sendable_ = 0;       // how many of those
   std::uint64_t last_ticket_ = 0;
   std::size_t sent_by_last_ticket_ = 0;
   std::size_t released_ = 0;

@@ -12,8 +12,8 @@ namespace {
 
 class WholeGradients final : public GradientStore {
  public:
-  WholeGradients(Bucket& bucket, std::shared_ptr<Group> group)
-      : bucket_(bucket), group_(std::move(group)), held_(bucket.parameters().size()) {}
+  WholeGradients(Bucket& bucket, double scale)
+      : bucket_(bucket), scale_(scale), held_(bucket.parameters().size()), scaled_(held_.size()) {}
 
   void begin() override {
     // A gradient that the program kept from an earlier step must keep its value, as it does in plain LibTorch.
@@ -29,7 +29,11 @@ class WholeGradients final : public GradientStore {
     const std::size_t index = bucket_.index_of(parameter);
     const at::Tensor& window = window_at(index);
     if (held_[index] || reduced_) {
-      window.add_(gradient);  // to an average, perhaps: averaging that again changes nothing
+      // To an average, perhaps: averaging that again changes nothing.
+      window.add_(gradient, scaled_[index] ? scale_ : 1);
+    } else if (scale_ != 1 && parameter.unsynced) {  // an old gradient may not travel at all
+      copy_scaled(window, gradient, scale_);
+      scaled_[index] = true;
     } else if (!gradient.is_same(window)) {
       window.copy_(gradient);
     }
@@ -45,22 +49,28 @@ class WholeGradients final : public GradientStore {
     return parameter.unsynced && held_[bucket_.index_of(parameter)];
   }
 
-  void reduce() override {
+  [[nodiscard]] Parcel pack() override {
     for (std::size_t index = 0; index < held_.size(); ++index) {
-      if (!held_[index] && !reduced_) window_at(index).zero_();
+      if (!held_[index] && !reduced_) {
+        window_at(index).zero_();
+      } else if (scale_ != 1 && !scaled_[index]) {
+        windows_[index].mul_(scale_);
+      }
+      scaled_[index] = scale_ != 1;
     }
     reduced_ = true;
     // If this rank sent zeros earlier, the others hold that partial average. With it here too, averaging preserves it.
     keep_for_current_stream(earlier_average_);
-    if (earlier_average_.defined()) flat_.add_(std::exchange(earlier_average_, {}));
-    group_->average_gradients(flat_);
+    if (earlier_average_.defined()) flat_.add_(std::exchange(earlier_average_, {}), scale_);
+    return {flat_, flat_};
   }
 
-  [[nodiscard]] ReduceZeros reduction_of_zeros() const override {
-    return [group = group_, elements = bucket_.elements(), options = bucket_.options()] {
-      at::Tensor zeros = at::zeros({elements}, options);
-      group->average_gradients(zeros);
-      return zeros;
+  void unpack(const Parcel& /*averaged*/) override { scaled_.assign(scaled_.size(), false); }
+
+  [[nodiscard]] PackZeros packer_of_zeros() const override {
+    return [elements = bucket_.elements(), options = bucket_.options()] {
+      const at::Tensor zeros = at::zeros({elements}, options);
+      return Parcel{zeros, zeros};
     };
   }
 
@@ -69,10 +79,11 @@ class WholeGradients final : public GradientStore {
   void finish(std::span<const std::int32_t> has_gradient_anywhere) override {
     for (std::size_t index = 0; index < held_.size(); ++index) {
       const bool from_others = reduced_ && !has_gradient_anywhere.empty() && has_gradient_anywhere[index] != 0;
+      if (scaled_[index]) windows_[index].div_(scale_);  // the pass failed before the bucket left
       if (held_[index] || from_others) bucket_.parameters()[index].tensor.mutable_grad() = windows_[index];
-      held_[index] = false;
+      held_[index] = scaled_[index] = false;
     }
-    keep_for_current_stream(flat_);  // `reduce` may have made it
+    keep_for_current_stream(flat_);  // `pack` may have made it
     earlier_average_.reset();
     reduced_ = false;
   }
@@ -100,18 +111,19 @@ class WholeGradients final : public GradientStore {
   }
 
   Bucket& bucket_;
-  std::shared_ptr<Group> group_;
+  double scale_;
   at::Tensor flat_;  // made on first use, so frozen parameters cost nothing
   std::vector<at::Tensor> windows_;
   at::Tensor earlier_average_;
   std::vector<bool> held_;
+  std::vector<bool> scaled_;
   bool reduced_ = false;
 };
 
 }  // namespace
 
-std::unique_ptr<GradientStore> make_whole_gradients(Bucket& bucket, std::shared_ptr<Group> group) {
-  return std::make_unique<WholeGradients>(bucket, std::move(group));
+std::unique_ptr<GradientStore> make_whole_gradients(Bucket& bucket, double scale) {
+  return std::make_unique<WholeGradients>(bucket, scale);
 }
 
 }  // namespace heddle

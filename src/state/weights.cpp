@@ -11,6 +11,7 @@
 #include "checkpoint/verify.h"
 #include "checkpoint/weights_reader.h"
 #include "checkpoint/weights_writer.h"
+#include "checkpoint/whole_tensors.h"
 #include "state/parameter_shard.h"
 #include "state/restore.h"
 #include "state/snapshot.h"
@@ -70,15 +71,15 @@ void save_model_weights(detail::Runtime& job, const std::filesystem::path& path,
   for (const auto& [name, shard] : shards) headings.push_back({name, checkpoint::dtype_of(shard.dtype), shard.shape});
   checkpoint::sort_for_writing(headings);
 
-  std::size_t gathered = 0;
-  const auto gather_next = [&](std::size_t /*index*/) {
-    return gather_whole(mesh, shards.at(headings[gathered++].name), call);
-  };
+  std::vector<const LocalShard*> in_order;
+  in_order.reserve(headings.size());
+  for (const checkpoint::TensorHeading& heading : headings) in_order.push_back(&shards.at(heading.name));
+  checkpoint::WholeTensors wholes(mesh, std::move(in_order), call);
   std::exception_ptr failure;
   try {
     const auto checked_values = [&, replaces =
                                         mesh.world->rank() == 0 && std::filesystem::exists(path)](std::size_t index) {
-      at::Tensor values = checkpoint::packed(gather_next(index));
+      at::Tensor values = checkpoint::packed(wholes.next());
       const std::string& name = headings[index].name;
       if (replaces && !passes_check(checkpoint::bytes_of(values), values.scalar_type(), shards.at(name).value_check)) {
         throw CheckpointError(
@@ -92,7 +93,7 @@ void save_model_weights(detail::Runtime& job, const std::filesystem::path& path,
   } catch (...) {
     failure = std::current_exception();
   }
-  while (gathered < headings.size()) gather_next(gathered);  // the other ranks, and a rank 0 that failed
+  while (wholes.has_more()) wholes.next();  // the other ranks, and a rank 0 that failed
   run_on_all_ranks(*mesh.world, call, [&] {
     if (failure) std::rethrow_exception(failure);
   });
@@ -139,8 +140,12 @@ void copy_model_weights(const Mesh& mesh, const torch::nn::Module* from, const t
   const Call call{"copy_weights", site};
   // No rank changes its shards while another may still gather them.
   if (std::ranges::any_of(targets, [](const auto& entry) { return entry.second.sharded; })) mesh.shard->agree(call);
+  std::vector<const LocalShard*> in_order;
+  in_order.reserve(sources.size());
+  for (const auto& [name, shard] : sources) in_order.push_back(&shard);
+  checkpoint::WholeTensors wholes(mesh, std::move(in_order), call);
   for (const auto& [name, shard] : sources) {
-    const at::Tensor whole = gather_whole(mesh, shard, call);
+    const at::Tensor whole = wholes.next();
     for (const checkpoint::Part& part : targets.at(name).parts) {
       const c10::InferenceMode writable(part.values.is_inference());
       part.values.copy_(checkpoint::box_in(whole, part));

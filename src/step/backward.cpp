@@ -31,6 +31,7 @@ void run_backward(detail::Runtime& job, const at::Tensor& loss, const BackwardPa
                   CallSite site) try {
   std::optional<TimedPhase> timed(std::in_place, job.timeline(), Phase::kBackward);
   const NoAutocastGuard no_autocast;
+  const auto warning_filter = job.filter_warnings();  // for modules that are recomputed
   const Call call{"backward in its loader's epoch " + std::to_string(job.data_order.epoch), site};
   BackwardFacts own = job.verdict.before_backward(loss, options.sync);
   own.replica_check = job.replicas.before_backward(loss, options.sync, site);

@@ -28,6 +28,7 @@ ForwardScope::ForwardScope(const Runtime& runtime)
       timed_(runtime.profile ? std::make_shared<TimedPhase>(runtime.timeline(), Phase::kForward) : nullptr),
       gated_(forward_communicates(runtime) ? std::make_shared<ThreadGate::Forward>(*runtime.mesh.world->gate())
                                            : nullptr),
+      warning_filter_(runtime.filter_warnings()),
       autocast_(runtime.device.type(), runtime.policy.autocast),
       was_in_forward_(thread_has_key(kForwardKey)),
       previous_default_dtype_(exchange_thread_default_dtype(runtime.policy.weights)),

@@ -10,6 +10,7 @@
 #include "cluster/placement.h"
 #include "comm/mesh.h"
 #include "comm/stop_poll.h"
+#include "compat/repacking_warning.h"
 #include "config/job_config.h"
 #include "config/precision_policy.h"
 #include "data/data_order.h"
@@ -31,15 +32,22 @@ struct Runtime {
         mesh(std::move(groups)),
         models(mesh, config.sharding, device, policy.autocast),
         replicas(models, device),
-        verdict(config, models, device) {}
+        verdict(config, models, device),
+        journal(device) {}
 
-  /// For tests, which have only a `Fabric`.
+  /// For tests and `heddle doctor`, which have only a `Fabric`.
   static Runtime& of(const Fabric& fabric) { return *fabric.runtime_; }
 
   /// Null unless the job is profiled.
   [[nodiscard]] Timeline* timeline() const { return mesh.world->context().timeline.get(); }
   /// Gives the calling thread the job for a collective call.
   [[nodiscard]] ThreadGate::Collective take_turn() const { return ThreadGate::Collective(mesh.world->gate()); }
+
+  /// Hold it while a model's operators run. Null where cuDNN has no cause to repack.
+  [[nodiscard]] std::shared_ptr<void> filter_warnings() const {
+    if (device.is_cpu() || !config.sharding.shards_optimizer()) return nullptr;
+    return std::make_shared<RepackingWarningFilter>(placement.rank == 0);
+  }
 
   JobConfig config;
   Placement placement;

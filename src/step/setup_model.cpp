@@ -1,10 +1,10 @@
 #include "step/setup_model.h"
 
-#include <ATen/MemoryOverlap.h>
 #include <c10/util/ScopeExit.h>
 
 #include "base/text.h"
-#include "comm/value_collectives.h"
+#include "comm/messages.h"
+#include "comm/rank_zero_copy.h"
 #include "compat/generators.h"
 #include "compat/tensor.h"
 #include "cpu/allocator.h"
@@ -23,12 +23,16 @@ namespace {
 
 using ModelPointer = std::shared_ptr<torch::nn::Module>;
 
-constexpr std::size_t kDefaultBucketBytes = std::size_t{8} << 20;
-
-std::size_t bucket_bytes_for(const detail::Runtime& job, const ModuleOptions& options) {
-  if (options.bucket_bytes) return *options.bucket_bytes;
-  if (!job.config.bucket_elements) return kDefaultBucketBytes;
+std::optional<std::size_t> chosen_bucket_bytes(const detail::Runtime& job, const ModuleOptions& options) {
+  if (options.bucket_bytes || !job.config.bucket_elements) return options.bucket_bytes;
   return *job.config.bucket_elements * c10::elementSize(job.policy.weights.value_or(at::kFloat));
+}
+
+/// Buckets decide where shards are cut, and a checkpoint of a program's own optimizer loads only into the same cuts.
+/// So where state is sharded they have one size on every backend, and on a device's several travel together.
+std::size_t default_bucket_bytes(const detail::Runtime& job) {
+  const bool can_grow = !job.config.sharding.shards_optimizer() && !job.mesh.data->bulk_device().is_cpu();
+  return can_grow ? kDeviceMessageBytes : kBucketBytes;
 }
 
 /// Keeping freed blocks for reuse saves page faults. But kept blocks of a weight's size fragment the heap, by up to
@@ -75,15 +79,7 @@ std::vector<Parameter> new_parameters(const torch::nn::Module& model) {
 void share_initial_values(Group& world, Spill& spill, std::vector<at::Tensor> values,
                           std::span<const Parameter> parameters) {
   for (const Parameter& parameter : parameters) values.push_back(parameter.tensor);
-  for (const at::Tensor& tensor : values) {
-    spill.use(tensor);
-    if (world.size() == 1) continue;
-    // Through the host, because ranks may have built their models on different devices.
-    const at::Tensor on_host = tensor.is_cpu() ? tensor : tensor.detach().cpu();
-    copy_from_rank_zero(world, std::span(&on_host, 1));
-    if (!tensor.is_cpu() && at::has_internal_overlap(tensor) != at::MemOverlap::Yes)
-      tensor.variable_data().copy_(on_host);
-  }
+  copy_in_bulk_from_rank_zero(world, values, [&](const at::Tensor& tensor) { spill.use(tensor); });
 }
 
 }  // namespace
@@ -91,17 +87,21 @@ void share_initial_values(Group& world, Spill& spill, std::vector<at::Tensor> va
 void set_up_model(detail::Runtime& job, const std::function<ModelPointer()>& get_model, bool builds,
                   const ModuleOptions& options, CallSite site) try {
   const bool shards_parameters = job.config.sharding.shards_parameters();
-  const std::size_t bucket_bytes = bucket_bytes_for(job, options);
+  const std::optional<std::size_t> chosen_bytes = chosen_bucket_bytes(job, options);
+  const std::size_t bucket_bytes = chosen_bytes.value_or(default_bucket_bytes(job));
+  const bool shares_messages = !chosen_bytes && !job.mesh.data->bulk_device().is_cpu();
   tune_heap(job, /*size_is_known=*/false);
   Group alone;
-  Spill spill(builds && shards_parameters ? *job.mesh.shard : alone, bucket_bytes);
+  Spill spill(builds && shards_parameters ? *job.mesh.shard : alone,
+              shares_messages ? kDeviceMessageBytes : bucket_bytes);
 
   const ModelPointer model = builds ? build_alike(job.mesh, spill, get_model, site) : get_model();
   if (!model) throw UsageError("[setup] The model is empty: its holder or pointer is null.");
   require_new_model(job.models, *model);
-  const Call call{concat("setup of a model, with buckets of ", bucket_bytes, " bytes",
-                         options.sync_buffers ? "" : " and local buffers"),
-                  site};
+  const Call call{
+      concat("setup of a model, with buckets of ", bucket_bytes, " bytes",
+             shares_messages ? " that share messages" : "", options.sync_buffers ? "" : " and local buffers"),
+      site};
   require_same_model(*job.mesh.world, *model, options.sync_buffers, call);
   std::vector<Parameter> parameters = new_parameters(*model);
   expect_sparse_gradients(*model, parameters);
@@ -126,6 +126,7 @@ void set_up_model(detail::Runtime& job, const std::function<ModelPointer()>& get
   job.models.add({.module = model,
                   .buckets = group_into_buckets(std::move(parameters), *model, grouping),
                   .bucket_bytes = bucket_bytes,
+                  .shares_messages = shares_messages,
                   .syncs_buffers = options.sync_buffers && !model->buffers().empty(),
                   .before_reading = [&](const at::Tensor& tensor) { spill.use(tensor); }});
   spill.restore_all();

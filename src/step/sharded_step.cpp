@@ -17,14 +17,14 @@ namespace {
 thread_local const torch::optim::Optimizer* listing_pieces = nullptr;
 
 /// In an order that is the same on every rank.
-std::vector<WeightStore*> stores_of(const OptimizedSet& parameters) {
-  std::vector<WeightStore*> stores;
-  std::unordered_set<const WeightStore*> seen;
+std::vector<Bucket*> buckets_to_update(const OptimizedSet& parameters) {
+  std::vector<Bucket*> buckets;
+  std::unordered_set<const Bucket*> seen;
   for (const auto& parameter : parameters.parameters()) {
-    WeightStore* store = parameter->bucket->weights.get();
-    if (parameter->tensor.grad().defined() && seen.insert(store).second) stores.push_back(store);
+    if (parameter->tensor.grad().defined() && seen.insert(parameter->bucket).second)
+      buckets.push_back(parameter->bucket);
   }
-  return stores;
+  return buckets;
 }
 
 }  // namespace
@@ -107,20 +107,26 @@ void update_pieces(torch::optim::Optimizer& optimizer, const OptimizedSet& param
 void step_on_shards(torch::optim::Optimizer& optimizer, const OptimizedSet& parameters,
                     const std::function<void()>& update) {
   const at::NoGradGuard no_grad;
-  const std::vector<WeightStore*> stores = stores_of(parameters);
+  const std::vector<Bucket*> buckets = buckets_to_update(parameters);
   const Mesh& mesh = parameters.models().mesh();
-  const Call call{"optimizer.step on " + std::to_string(stores.size()) + " buckets"};
+  const Call call{"optimizer.step on " + std::to_string(buckets.size()) + " buckets"};
   // Under fsdp this also keeps a rank from changing its shard while another still gathers the old weights.
   parameters.models().sharding().shards_parameters() ? mesh.scheduler->agree_on_step(call) : mesh.shard->agree(call);
 
   std::exception_ptr failure;
   try {
-    for (WeightStore* store : stores) store->begin_step();
+    for (const Bucket* bucket : buckets) bucket->weights->begin_step();
     update_pieces(optimizer, parameters, update);
   } catch (...) {
     failure = std::current_exception();
   }
-  for (WeightStore* store : stores) store->end_step(/*updated=*/!failure);
+  for (const auto message : cut_into_messages(buckets, kDeviceMessageBytes, std::mem_fn(&Bucket::load))) {
+    std::vector<Parcel> parcels;
+    for (const Bucket* bucket : message) {
+      if (auto parcel = bucket->weights->end_step(/*updated=*/!failure)) parcels.push_back(std::move(*parcel));
+    }
+    mesh.shard->all_gather(parcels);
+  }
   if (failure) std::rethrow_exception(failure);
 }
 

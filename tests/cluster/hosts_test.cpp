@@ -30,8 +30,8 @@ TEST_F(Hosts, FindWhichRanksShareOneFromRankAndWorldSizeAlone) {
   }
   Job job(std::move(pods), 3);
   job.expect_success();
-  EXPECT_THAT(job.out(),
-              AllOf(HasSubstr("ranks 0, 2 on node1"), HasSubstr("rank 1 on node2"), HasSubstr("sum correct")));
+  EXPECT_THAT(job.out(), AllOf(HasSubstr("ranks 0, 2 on node1"), HasSubstr("rank 1 on node2"),
+                               HasSubstr("values correct"), ::testing::ContainsRegex("fsdp +passed")));
 }
 
 TEST_F(Hosts, SendEachGradientOnceOnTheChosenInterfaceAndHalfIfCompressed) {

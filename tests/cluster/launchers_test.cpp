@@ -7,6 +7,7 @@
 
 #include "base/text.h"
 #include "cluster/two_hosts.h"
+#include "os/platform.h"
 
 namespace heddle::testing {
 namespace {
@@ -87,7 +88,8 @@ class Slurm : public Launchers {
         << "PluginDir=" << tool("TEST_SLURM_PLUGINS") << "\nStateSaveLocation=" << here << "/state\n"
         << "SlurmdSpoolDir=" << here << "/spool-%n\nSlurmdPidFile=" << here << "/%n.pid\nSlurmctldPidFile=" << here
         << "/control.pid\n"
-        << "ProctrackType=proctrack/pgid\nTaskPlugin=task/none\nMpiDefault=none\nMailProg=/bin/true\n"
+        << "ProctrackType=proctrack/pgid\nTaskPlugin=task/affinity\nSelectType=select/"
+           "cons_tres\nSelectTypeParameters=CR_CPU\nMpiDefault=none\nMailProg=/bin/true\n"
         << "SlurmdParameters=config_overrides\nSchedulerParameters=batch_sched_delay=0\n"
         << "NodeName=node[1-2] CPUs=4\nPartitionName=all Nodes=ALL Default=YES State=UP\n";
     // slurmd insists on such a plugin. This one touches nothing until it is used, which it is not.
@@ -133,6 +135,17 @@ TEST_F(Slurm, RunsOnOneMachineAndOnTwo) {
       output_of(on(1, client("srun --nodes 2 --ntasks 3 --distribution cyclic " + program("heddle") + " doctor"))),
       AllOf(HasSubstr("started by Slurm"), HasSubstr("meeting at node1:"), HasSubstr("ranks 0, 2 on node1")));
   expect_to_pass_on_a_failure(client("srun --nodes 1 --ntasks 2"));
+}
+
+TEST_F(Slurm, DoesNotDivideTheCpusThatATaskIsBoundTo) {
+  const std::vector<int> cpus = platform::allowed_cpus();
+  ASSERT_GE(cpus.size(), 2);
+  const auto report_with = [&](int first, int second) {
+    return output_of(on(1, client(concat("srun --nodes 1 --ntasks 2 --cpus-per-task 2 --cpu-bind map_cpu:", first, ",",
+                                         second, " ", program("heddle"), " doctor"))));
+  };
+  EXPECT_THAT(report_with(cpus[0], cpus[1]), AllOf(HasSubstr(" 1 usable"), HasSubstr("threads per rank: 1\n")));
+  EXPECT_THAT(report_with(cpus[0], cpus[0]), HasSubstr("threads per rank: 1, ranks share cores\n"));
 }
 
 TEST_F(Slurm, ASignalToABatchJobStopsAllRanksAtOneStep) {

@@ -146,5 +146,26 @@ TEST(ProcessSupervision, CpuThreadsAreDividedUnlessTheUserDecides) {
   EXPECT_EQ(threads_of_rank_zero(concat("HEDDLE_DEVICES=1 taskset -c ", sched_getcpu())), 1);
 }
 
+/// Two ranks as torchrun would start them, each of which sees the test device that `visible` numbers, or all.
+Job train_on_devices(const std::string& visible) {
+  const std::string shown = visible.empty() ? "" : "HOSTDEV_VISIBLE_DEVICE=" + visible;
+  return {Start::kRankVariables, 2, "LOCAL_WORLD_SIZE=2",
+          concat("sh -c '", shown, visible.empty() ? "" : " HEDDLE_DEVICES=2", " exec $0 --accelerator=hostdev ",
+                 "--gtest_filter=Streams.ALoggedTensor*' ", program("heddle_tests"))};
+}
+
+TEST(ProcessSupervision, RanksMaySeeOneDeviceEachButNotTheSame) {
+  train_on_devices("$RANK").expect_success();
+  Job sharing = train_on_devices("3");
+  for (const int rank : {0, 1}) EXPECT_NE(sharing.program_of(rank).wait(), 0);
+  EXPECT_TRUE(contains(sharing.out(), {"[launch] One hostdev device is given to ranks 0, 1", "ranks_per_device"}));
+}
+
+TEST(ProcessSupervision, IdleDevicesAreNamedOnce) {
+  Job job = train_on_devices("");
+  job.expect_success();
+  EXPECT_EQ(occurrences(job.errors(), "uses 2 of this node's 4 hostdev devices"), 1) << job.errors();
+}
+
 }  // namespace
 }  // namespace heddle::testing::launching

@@ -2,6 +2,8 @@
 
 #include <chrono>
 #include <cstdint>
+#include <string>
+#include <vector>
 
 namespace heddle::testing {
 
@@ -9,6 +11,8 @@ namespace heddle::testing {
 /// the CPU's. It behaves as a GPU does where that can hide a bug: mixing devices throws, each stream is a thread that
 /// runs late, freed memory is spoiled at once in its stream's order, collectives are kernels, and graphs
 /// replay the addresses and numbers that they captured.
+///
+/// With HOSTDEV_VISIBLE_DEVICE=N there is one device, which is the Nth of the host.
 ///
 /// Idempotent and permanent. Call it before the process's first backward pass, when autograd counts the devices.
 void register_host_device();
@@ -22,6 +26,20 @@ std::int64_t synchronisations();
 /// How many kernels and copies have been given to streams other than a default one.
 std::int64_t side_stream_launches();
 std::int64_t graph_replays();
+/// How often a thread has done something that, under CUDA, would have started a context on that device.
+std::int64_t context_uses(int device);
+
+/// One call of the stand-in for NCCL.
+struct Message {
+  std::string collective;
+  std::size_t tensors;
+  /// Of the whole tensors.
+  std::size_t bytes;
+};
+/// Those since the last call.
+std::vector<Message> take_messages();
+/// Keeps the current stream busy.
+void stall(std::chrono::milliseconds time);
 /// Waits for every stream.
 void finish();
 
@@ -32,6 +50,8 @@ struct Faults {
   /// As if the code had left those event waits out.
   bool default_stream_ignores_events = false;
   bool side_streams_ignore_events = false;
+  /// This rank's collectives hang that long when they connect, and then fail.
+  std::chrono::milliseconds connection_hangs{0};
 };
 
 /// Applies them for its lifetime.

@@ -34,6 +34,7 @@ class ForwardScope {
   const Runtime& runtime_;
   std::shared_ptr<void> timed_;  // null unless the job is profiled
   std::shared_ptr<void> gated_;  // null unless the pass may need the other ranks
+  std::shared_ptr<void> warning_filter_;
   AutocastGuard autocast_;
   bool was_in_forward_;
   std::optional<c10::ScalarType> previous_default_dtype_;

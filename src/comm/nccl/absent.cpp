@@ -2,6 +2,6 @@
 
 namespace heddle {
 
-ConnectDevices nccl_backend() { return nullptr; }
+std::optional<DeviceBackend> nccl_backend() { return std::nullopt; }
 
 }  // namespace heddle

@@ -6,8 +6,6 @@
 
 namespace heddle {
 using NcclGroup = c10d::ProcessGroupNCCL;
-/// It connects at its first collective, on the device of that tensor.
-inline void bind(NcclGroup& /*group*/, c10::Device /*device*/) {}
 }  // namespace heddle
 
 #else
@@ -15,8 +13,6 @@ inline void bind(NcclGroup& /*group*/, c10::Device /*device*/) {}
 
 namespace heddle {
 using NcclGroup = c10d::nccl2::ProcessGroupNCCL;
-/// Connects. Collective.
-inline void bind(NcclGroup& group, c10::Device device) { group.setBoundDeviceId(device); }
 }  // namespace heddle
 
 #endif

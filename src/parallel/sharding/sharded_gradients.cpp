@@ -20,12 +20,8 @@ constexpr const char* kNoValues =
 
 class ShardedGradients final : public GradientStore, MarkedStorage {
  public:
-  ShardedGradients(Bucket& bucket, const Mesh& mesh, c10::Device home)
-      : MarkedStorage(bucket.elements(), bucket.options(), kNoValues),
-        bucket_(bucket),
-        shard_group_(mesh.shard),
-        replica_group_(mesh.replica),
-        home_(home) {
+  ShardedGradients(Bucket& bucket, double scale, c10::Device home)
+      : MarkedStorage(bucket.elements(), bucket.options(), kNoValues), bucket_(bucket), scale_(scale), home_(home) {
     for (const Parameter& parameter : bucket.parameters()) entries_.push_back({tensor(parameter)});
   }
 
@@ -51,9 +47,9 @@ class ShardedGradients final : public GradientStore, MarkedStorage {
     Entry& entry = entry_of(parameter);
     const at::Tensor window = window_of(parameter);
     if (!entry.in_flat && !gradient.is_sparse()) {
-      window.copy_(gradient);
+      copy_scaled(window, gradient, scale_);
     } else {
-      (entry.in_flat ? window : window.zero_()).add_(gradient);
+      (entry.in_flat ? window : window.zero_()).add_(gradient, scale_);
     }
     entry.in_flat = entry.arrived = true;
   }
@@ -62,29 +58,26 @@ class ShardedGradients final : public GradientStore, MarkedStorage {
     return entries_[bucket_.index_of(parameter)].arrived;
   }
 
-  void reduce() override {
-    if (!flat_.defined()) return add_average(reduction_of_zeros()());
+  [[nodiscard]] Parcel pack() override {
     const auto make_shard = [&] { return at::empty({bucket_.shard_elements()}, bucket_.options().device(home_)); };
     if (!shard_.defined()) shard_ = make_shard();
-    const at::Tensor average = shard_is_stale_ ? shard_ : make_shard();
     for (Parameter& parameter : bucket_.parameters()) {
-      if (!std::exchange(entry_of(parameter).in_flat, false)) window_of(parameter).zero_();
+      if (!entry_of(parameter).in_flat) window_of(parameter).zero_();
     }
-    shard_group_->average_gradients(average, flat_);
+    return {flat_, shard_is_stale_ ? shard_ : make_shard()};
+  }
+
+  void unpack(const Parcel& averaged) override {
+    for (Entry& entry : entries_) entry.in_flat = false;
     if (has_streams(flat_.device())) inputs_in_use_.push_back(flat_);
     flat_.reset();
-    replica_group_->average_gradients(average);
-    if (!std::exchange(shard_is_stale_, false)) shard_.add_(average);
+    if (!std::exchange(shard_is_stale_, false)) shard_.add_(averaged.own);
     reduced_ = true;
   }
 
-  [[nodiscard]] ReduceZeros reduction_of_zeros() const override {
-    return [shards = shard_group_, replicas = replica_group_, elements = bucket_.elements(),
-            options = bucket_.options(), home = home_] {
-      at::Tensor average = at::empty({elements / shards->size()}, options.device(home));
-      shards->average_gradients(average, at::zeros({elements}, options));
-      replicas->average_gradients(average);
-      return average;
+  [[nodiscard]] PackZeros packer_of_zeros() const override {
+    return [elements = bucket_.elements(), own = bucket_.shard_elements(), options = bucket_.options(), home = home_] {
+      return Parcel{at::zeros({elements}, options), at::empty({own}, options.device(home))};
     };
   }
 
@@ -162,8 +155,7 @@ class ShardedGradients final : public GradientStore, MarkedStorage {
   }
 
   Bucket& bucket_;
-  std::shared_ptr<Group> shard_group_;
-  std::shared_ptr<Group> replica_group_;
+  double scale_;
   c10::Device home_;
   std::vector<Entry> entries_;
   at::Tensor flat_;
@@ -175,8 +167,8 @@ class ShardedGradients final : public GradientStore, MarkedStorage {
 
 }  // namespace
 
-std::unique_ptr<GradientStore> make_sharded_gradients(Bucket& bucket, const Mesh& mesh, c10::Device home) {
-  return std::make_unique<ShardedGradients>(bucket, mesh, home);
+std::unique_ptr<GradientStore> make_sharded_gradients(Bucket& bucket, double scale, c10::Device home) {
+  return std::make_unique<ShardedGradients>(bucket, scale, home);
 }
 
 }  // namespace heddle

@@ -51,8 +51,9 @@ class ShardedWeights final : public WeightStore {
     if (!master_.is_same(shard_)) master_.copy_(shard_);
   }
 
-  void end_step(bool updated) override {
+  [[nodiscard]] std::optional<Parcel> end_step(bool updated) override {
     if (updated && !master_.is_same(shard_)) shard_.copy_(master_);
+    return std::nullopt;
   }
 
   [[nodiscard]] at::Tensor only_shard() override {

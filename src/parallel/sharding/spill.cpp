@@ -124,9 +124,10 @@ void Spill::spill(Entry& entry) {
 void Spill::restore(Entry& entry) {
   const auto storage = entry.storage.lock();
   group_.agree({concat("setup, building a tensor of ", storage->nbytes(), " bytes in step ", entry.last_use)});
-  const at::Tensor whole = at::empty({entry.part.numel() * group_.size()}, at::kByte);
+  const at::Tensor whole =
+      at::empty({entry.part.numel() * group_.size()}, at::device(group_.bulk_device()).dtype(at::kByte));
   group_.all_gather(whole, std::exchange(entry.part, {}));
-  refill_storage(*storage, whole);
+  refill_storage(*storage, whole.cpu());
 }
 
 }  // namespace heddle

@@ -9,9 +9,8 @@ namespace {
 
 class WholeWeights final : public WeightStore {
  public:
-  WholeWeights(Bucket& bucket, std::shared_ptr<Group> group, c10::Device optimizer_device)
+  WholeWeights(Bucket& bucket, c10::Device optimizer_device)
       : bucket_(bucket),
-        group_(std::move(group)),
         flat_(at::zeros({bucket.elements()}, bucket.options())),
         shard_(bucket.own_shard(flat_)),
         master_(shard_.to(optimizer_device)) {
@@ -26,9 +25,9 @@ class WholeWeights final : public WeightStore {
     if (!master_.is_same(shard_)) master_.copy_(shard_);
   }
 
-  void end_step(bool updated) override {
+  [[nodiscard]] std::optional<Parcel> end_step(bool updated) override {
     if (updated && !master_.is_same(shard_)) shard_.copy_(master_);
-    group_->all_gather(flat_, shard_);
+    return Parcel{flat_, shard_};
   }
 
  private:
@@ -42,7 +41,6 @@ class WholeWeights final : public WeightStore {
   }
 
   Bucket& bucket_;
-  std::shared_ptr<Group> group_;
   at::Tensor flat_;
   at::Tensor shard_;
   at::Tensor master_;
@@ -50,9 +48,8 @@ class WholeWeights final : public WeightStore {
 
 }  // namespace
 
-std::unique_ptr<WeightStore> make_whole_weights(Bucket& bucket, std::shared_ptr<Group> group,
-                                                c10::Device optimizer_device) {
-  return std::make_unique<WholeWeights>(bucket, std::move(group), optimizer_device);
+std::unique_ptr<WeightStore> make_whole_weights(Bucket& bucket, c10::Device optimizer_device) {
+  return std::make_unique<WholeWeights>(bucket, optimizer_device);
 }
 
 }  // namespace heddle

@@ -64,6 +64,8 @@ class Plans {
     return std::shared_ptr(entry->plan)->run(*std::move(inputs));  // NOLINT(bugprone-unchecked-optional-access)
   }
 
+  [[nodiscard]] const Runtime& job() const { return *job_; }
+
   [[nodiscard]] std::string explain() const {
     if (is_off_) return "HEDDLE_COMPILE is 0, so the function runs as written.\n";
     if (last_) return last_->text();
@@ -211,6 +213,7 @@ std::shared_ptr<Plans> make_plans(std::shared_ptr<Runtime> runtime, bool strict,
 }
 
 std::optional<PlanOutcome> run_plan(Plans& plans, FlatTrees arguments, Rehearse rehearse) {
+  const auto warning_filter = plans.job().filter_warnings();
   return plans.run(std::move(arguments), rehearse);
 }
 

@@ -13,6 +13,9 @@ inline constexpr auto kType = c10::DeviceType::PrivateUse1;
 inline constexpr c10::DeviceIndex kDeviceCount = 4;
 inline constexpr c10::DispatchKeySet kDeviceKeys(c10::DispatchKey::PrivateUse1);
 
+c10::DeviceIndex visible_devices();
+const Faults& faults();
+
 /// The current one for -1.
 c10::DeviceIndex resolve_index(c10::DeviceIndex index);
 c10::Stream current_stream(c10::DeviceIndex index = -1);

@@ -43,7 +43,7 @@ class Hooks final : public at::PrivateUse1HooksInterface {
   bool isBuilt() const override { return true; }
   bool isAvailable() const override { return true; }
   bool hasPrimaryContext(c10::DeviceIndex /*index*/) const override { return true; }
-  c10::DeviceIndex deviceCount() const override { return kDeviceCount; }
+  c10::DeviceIndex deviceCount() const override { return visible_devices(); }
   c10::Allocator* getPinnedMemoryAllocator() const override { return pinned_allocator(); }
   bool isPinnedPtr(const void* address) const override { return is_pinned(address); }
   const at::Generator& getDefaultGenerator(c10::DeviceIndex index) const override {

@@ -5,6 +5,7 @@
 #include <array>
 #include <atomic>
 #include <condition_variable>
+#include <cstdlib>
 #include <deque>
 #include <mutex>
 #include <random>
@@ -20,6 +21,7 @@ constexpr int kStreamsPerDevice = 5;  // the default one, and a pool that is han
 
 std::atomic<std::int64_t> synchronisation_count = 0;
 std::atomic<std::int64_t> side_launch_count = 0;
+std::array<std::atomic<std::int64_t>, kDeviceCount> context_use_counts = {};
 Faults injected;
 thread_local c10::DeviceIndex current_index = 0;
 thread_local std::array<c10::StreamId, kDeviceCount> current_ids = {};
@@ -94,7 +96,7 @@ struct Event {
 
 class Guard final : public c10::impl::DeviceGuardImplInterface {
   [[nodiscard]] c10::DeviceType type() const override { return kType; }
-  [[nodiscard]] c10::DeviceIndex deviceCount() const noexcept override { return kDeviceCount; }
+  [[nodiscard]] c10::DeviceIndex deviceCount() const noexcept override { return visible_devices(); }
   [[nodiscard]] c10::Device getDevice() const override { return {kType, current_index}; }
   void setDevice(c10::Device device) const override { current_index = resolve_index(device.index()); }
   void uncheckedSetDevice(c10::Device device) const noexcept override { current_index = device.index(); }
@@ -126,6 +128,7 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
     *static_cast<Event*>(*event) = {&lane_of(stream), lane_of(stream).pushed()};
   }
   void destroyEvent(void* event, c10::DeviceIndex /*index*/) const noexcept override {
+    ++context_use_counts[current_index];  // CUDA's guard ends by setting the device that was current
     delete static_cast<Event*>(event);
   }
   void block(void* event, const c10::Stream& stream) const override {
@@ -147,6 +150,16 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
 };
 
 }  // namespace
+
+c10::DeviceIndex visible_devices() { return std::getenv("HOSTDEV_VISIBLE_DEVICE") != nullptr ? 1 : kDeviceCount; }
+
+const Faults& faults() { return injected; }
+
+std::int64_t context_uses(int device) { return context_use_counts.at(device); }
+
+void stall(std::chrono::milliseconds time) {
+  enqueue(current_stream(), [time] { std::this_thread::sleep_for(time); });
+}
 
 c10::DeviceIndex resolve_index(c10::DeviceIndex index) {
   TORCH_CHECK(index < kDeviceCount, "hostdev:", +index, " does not exist; there are ", +kDeviceCount, " devices");
