@@ -136,7 +136,9 @@ def main() -> None:
     fabric.launch()
     peer = Peer(fabric, compiles=args.compile, channels_last=args.channels_last)
     for name in args.workloads:
-        fabric.print(json.dumps({"workload": name, **peer.run(name)}), flush=True)
+        result = {"workload": name, **peer.run(name)}
+        if fabric.is_global_zero:
+            print(json.dumps(result), flush=True)
 
 
 if __name__ == "__main__":

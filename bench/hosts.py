@@ -11,7 +11,7 @@ from report import markdown, summarize
 from run import common_libtorch_version, describe_machine, installed_version, positive
 
 HOSTS = 4
-WORKLOADS = ["mlp", "gpt"]
+WORKLOADS = ["mlp_brief", "gpt"]
 # Each of Heddle's strategies, with the name and the flags of its peer.
 PEERS = {"ddp": ("Fabric DDP", []), "fsdp": ("Fabric FSDP2", ["--fsdp2"])}
 
@@ -31,7 +31,7 @@ def rows_at(binary: Path, delay: float, rounds: int) -> list[dict[str, str]]:
     samples = run_rounds(contenders(binary, delay), WORKLOADS, rounds)
     rows = []
     for workload in WORKLOADS:
-        row = {"": f"{workload}, {delay:g} ms"}
+        row = {"": f"{workload.removesuffix('_brief')}, {delay:g} ms"}
         for strategy, (peer, _) in PEERS.items():
             names = (f"Heddle {strategy}", peer)
             times = [[s.ms_per_step for s in samples if (s.contender, s.workload) == (n, workload)] for n in names]

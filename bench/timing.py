@@ -35,6 +35,7 @@ SCHEDULES = {
     "policy": Schedule(500, 1, 20),
     "mlp_parameters_x10": Schedule(1024, 32, 6),
     "mlp_samples_x10": Schedule(10240, 32, 4),
+    "mlp_brief": Schedule(512, 32, 6),
 }
 
 

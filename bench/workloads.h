@@ -84,6 +84,7 @@ inline std::map<std::string, Workload> workloads() {
       {"embeddings", {recommender, clicks, 2048, 256, 10}},
       {"mlp_parameters_x10", {mlp({784, 1520, 760, 10}), labelled({784}, 10), 1024, 32, 6}},
       {"mlp_samples_x10", {mlp({784, 256, 128, 10}), labelled({784}, 10), 10240, 32, 4}},
+      {"mlp_brief", {mlp({784, 256, 128, 10}), labelled({784}, 10), 512, 32, 6}},
   };
 }
 

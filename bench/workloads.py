@@ -140,5 +140,6 @@ WORKLOADS = {
     "convnet": Workload(convnet, classification([1, 28, 28], 10)),
     "embeddings": Workload(recommender, clicks),
     "mlp_parameters_x10": Workload(lambda: Mlp([784, 1520, 760, 10]), classification([784], 10)),
+    "mlp_brief": Workload(lambda: Mlp([784, 256, 128, 10]), classification([784], 10)),
     "mlp_samples_x10": Workload(lambda: Mlp([784, 256, 128, 10]), classification([784], 10)),
 }
