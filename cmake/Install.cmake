@@ -11,7 +11,7 @@ if(TARGET heddle_cli)
   install(TARGETS heddle_cli)
   file(RELATIVE_PATH bin_to_lib ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
   set_target_properties(heddle_cli PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
-  set_property(TARGET heddle_cli APPEND PROPERTY INSTALL_RPATH $ORIGIN/${bin_to_lib})
+  set_property(TARGET heddle_cli APPEND PROPERTY INSTALL_RPATH $<IF:$<PLATFORM_ID:Darwin>,@loader_path,$ORIGIN>/${bin_to_lib})
 endif()
 
 install(

@@ -15,7 +15,7 @@ if(BUILD_TESTING)
 endif()
 
 # GNU ld takes seconds per program to read LibTorch's symbols.
-if(NOT CMAKE_LINKER_TYPE AND NOT CMAKE_EXE_LINKER_FLAGS MATCHES "-fuse-ld")
+if(NOT APPLE AND NOT CMAKE_LINKER_TYPE AND NOT CMAKE_EXE_LINKER_FLAGS MATCHES "-fuse-ld")
   include(CheckLinkerFlag)
   foreach(linker mold lld)
     check_linker_flag(CXX -fuse-ld=${linker} HEDDLE_HAVE_${linker})

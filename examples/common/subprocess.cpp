@@ -9,6 +9,10 @@
 #include <cerrno>
 #include <system_error>
 
+#ifdef __APPLE__
+extern char** environ;  // no header declares it there
+#endif
+
 namespace examples {
 namespace {
 
@@ -46,9 +50,10 @@ ProgramResult run_program(std::vector<std::string> command) {
   argv.push_back(nullptr);
 
   std::array<int, 2> pipe{};
-  if (::pipe2(pipe.data(), O_CLOEXEC) != 0) {
-    throw std::system_error(errno, std::generic_category(), "pipe2");
+  if (::pipe(pipe.data()) != 0) {
+    throw std::system_error(errno, std::generic_category(), "pipe");
   }
+  for (const int end : pipe) ::fcntl(end, F_SETFD, FD_CLOEXEC);
   const auto [read_end, write_end] = pipe;
 
   posix_spawn_file_actions_t actions;

@@ -34,7 +34,8 @@ class CrossHostBackend final : public BlockingBackend {
         neighbours_(links_.ranks_by_host[links_.own_host]),
         hosts_(std::ssize(links_.ranks_by_host)),
         wire_dtype_(wire_dtype) {
-    for (const auto& ranks : links_.ranks_by_host) most_per_host_ = std::max(most_per_host_, std::ssize(ranks));
+    for (const auto& ranks : links_.ranks_by_host)
+      most_per_host_ = std::max<std::int64_t>(most_per_host_, std::ssize(ranks));
   }
 
   const std::string getBackendName() const override { return "heddle_cross_host"; }  // NOLINT(*-const-return-type)

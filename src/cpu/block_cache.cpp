@@ -17,7 +17,7 @@ constexpr std::size_t kSegmentBytes = std::size_t{32} << 20;
 void discard(std::byte* start, std::size_t bytes) {
   static const auto kPage = static_cast<std::size_t>(sysconf(_SC_PAGESIZE));
   const std::size_t before_page = (kPage - (reinterpret_cast<std::uintptr_t>(start) % kPage)) % kPage;
-  if (bytes >= before_page + kPage) madvise(start + before_page, (bytes - before_page) / kPage * kPage, MADV_DONTNEED);
+  if (bytes >= before_page + kPage) platform::discard_pages(start + before_page, (bytes - before_page) / kPage * kPage);
 }
 
 }  // namespace

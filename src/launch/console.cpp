@@ -113,7 +113,10 @@ bool send_to_console(const ConsoleMessage& message) {
   rights->cmsg_type = SCM_RIGHTS;
   rights->cmsg_len = CMSG_LEN(sizeof(pipes));
   std::memcpy(CMSG_DATA(rights), pipes.data(), sizeof(pipes));
-  if (!message.pipes[0]) envelope.header.msg_controllen = 0;
+  if (!message.pipes[0]) {
+    envelope.header.msg_control = nullptr;  // macOS refuses an empty control buffer
+    envelope.header.msg_controllen = 0;
+  }
   return sendmsg(*console, &envelope.header, MSG_NOSIGNAL) >= 0;
 }
 

@@ -19,7 +19,7 @@ std::array<struct sigaction, NSIG> previous = {};
 pid_t catching_process = 0;
 
 void on_signal(int number, siginfo_t* info, void* context) {
-  const bool forwarded = info->si_code == SI_QUEUE && info->si_value.sival_int == kForwarded;
+  const bool forwarded = platform::was_sent_with(*info, kForwarded);
   const bool insists = number == SIGINT && ++interrupts[forwarded ? 1 : 0] > 1;
   const struct sigaction& earlier = previous[number];
   const bool has_handler = earlier.sa_handler != SIG_DFL;

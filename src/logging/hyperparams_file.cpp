@@ -2,6 +2,7 @@
 
 #include <charconv>
 #include <cmath>
+#include <locale>
 #include <sstream>
 
 #include "base/text.h"
@@ -62,7 +63,9 @@ Hyperparam read_value(std::istream& line) {
   if (word == ".nan") return NAN;
   if (word.ends_with(".inf")) return word[0] == '-' ? -INFINITY : INFINITY;
   const auto number = [&](auto value) -> Hyperparam {
-    std::from_chars(word.data(), word.data() + word.size(), value);
+    std::istringstream digits(word);  // not from_chars, which reads no double in Apple's older C++ libraries
+    digits.imbue(std::locale::classic());
+    digits >> value;
     return value;
   };
   return word.find('.') != std::string::npos ? number(0.0) : number(std::int64_t{0});

@@ -6,6 +6,7 @@
 
 #include <atomic>
 #include <chrono>
+#include <csignal>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -40,6 +41,9 @@ std::vector<std::string> vector_features();
 /// Asks for huge pages behind a mapping, which take fewer faults and TLB entries.
 void prefer_huge_pages(void* start, std::size_t bytes);
 
+/// Gives the system whole pages of a private, anonymous mapping. They read as zeros when next used.
+void discard_pages(void* start, std::size_t bytes);
+
 /// Stops malloc from giving the kernel back, at every step, memory that the next step will fault in again.
 /// Larger blocks than `largest_block_bytes`, which may be 32 MiB at most, go back at once and fragment nothing.
 void keep_freed_memory(int largest_block_bytes);
@@ -66,6 +70,8 @@ void wake_all(std::atomic<std::uint32_t>& word);
 
 /// The handler finds `value` in its `siginfo_t`, where the system can pass one.
 void send_signal(pid_t process, int signal, int value);
+/// Whether the parent process sent a signal with `send_signal` and `value`. Safe in a handler.
+bool was_sent_with(const siginfo_t& info, int value);
 
 /// Asks the kernel to send this process `signal` when the thread that started it ends.
 void signal_when_parent_ends(int signal);

@@ -70,6 +70,8 @@ std::vector<std::string> vector_features() {
 
 void prefer_huge_pages(void* start, std::size_t bytes) { madvise(start, bytes, MADV_HUGEPAGE); }
 
+void discard_pages(void* start, std::size_t bytes) { madvise(start, bytes, MADV_DONTNEED); }
+
 void keep_freed_memory(int largest_block_bytes) {
   for (const char* users_choice : {"MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_", "GLIBC_TUNABLES"}) {
     if (read_variable(users_choice)) return;
@@ -118,6 +120,10 @@ void wait_on(const std::atomic<std::uint32_t>& word, std::uint32_t value, std::c
 void wake_all(std::atomic<std::uint32_t>& word) { syscall(SYS_futex, &word, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0); }
 
 void send_signal(pid_t process, int signal, int value) { sigqueue(process, signal, {.sival_int = value}); }
+
+bool was_sent_with(const siginfo_t& info, int value) {
+  return info.si_code == SI_QUEUE && info.si_value.sival_int == value;
+}
 
 void signal_when_parent_ends(int signal) { prctl(PR_SET_PDEATHSIG, signal); }
 

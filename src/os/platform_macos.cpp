@@ -5,6 +5,7 @@
 #include <heddle/error.h>
 #include <mach-o/dyld.h>
 #include <mach/mach.h>
+#include <sys/mman.h>
 #include <sys/sysctl.h>
 #include <unistd.h>
 
@@ -59,6 +60,11 @@ std::vector<std::string> vector_features() {
 
 void prefer_huge_pages(void* /*start*/, std::size_t /*bytes*/) {}
 
+// Here MADV_DONTNEED is only a hint, so fresh pages are mapped over the old ones.
+void discard_pages(void* start, std::size_t bytes) {
+  mmap(start, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON | MAP_FIXED, -1, 0);
+}
+
 void keep_freed_memory(int /*largest_block_bytes*/) {}
 
 std::string executable_path() {
@@ -79,6 +85,9 @@ void start_writeback(int /*descriptor*/, std::uint64_t /*offset*/, std::uint64_t
 bool flush_to_disk(int descriptor) { return fcntl(descriptor, F_FULLFSYNC) == 0 || fsync(descriptor) == 0; }
 
 void send_signal(pid_t process, int signal, int /*value*/) { kill(process, signal); }
+
+// A signal carries no value here, so only its sender can be checked.
+bool was_sent_with(const siginfo_t& info, int /*value*/) { return info.si_pid == getppid(); }
 
 void signal_when_parent_ends(int /*signal*/) {}
 
