@@ -79,8 +79,10 @@ void print_rows(const std::string& name, const Workload& workload, const std::ve
                 Seconds duration) {
   double baseline = 0;
   for (heddle::Options options : devices_present()) {
+    const torch::Device device = heddle::launch(options).device();
     for (const std::string& precision : precisions) {
       options.precision = precision;
+      if (device.is_mps() && options.precision == "64-true") continue;  // MPS has no fp64
       auto fabric = heddle::launch(options);
       fabric.seed(0);
       std::cout << "| " << name << " | " << fabric.device() << " | " << precision << " | " << std::fixed;
@@ -89,7 +91,7 @@ void print_rows(const std::string& name, const Workload& workload, const std::ve
         if (baseline == 0) baseline = figures.ms_per_step;
         std::cout << std::setprecision(2) << figures.ms_per_step << " | " << std::setprecision(1) << figures.peak_mb
                   << " | " << std::setprecision(2) << baseline / figures.ms_per_step << "x |" << std::endl;
-      } catch (const c10::TypeError&) {  // as MPS has for fp64
+      } catch (const c10::TypeError&) {  // a device that lacks the dtype
         std::cout << "not on this device | | |" << std::endl;
       }
     }

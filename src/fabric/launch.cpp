@@ -13,6 +13,7 @@
 #include "comm/value_collectives.h"
 #include "compat/generators.h"
 #include "config/overrides.h"
+#include "config/precision_policy.h"
 #include "cpu/allocator.h"
 #include "cpu/tunings.h"
 #include "device/selection.h"
@@ -129,6 +130,7 @@ Fabric launch(Options options) {
 
   const int data_ranks = data_ranks_of(options, ranks);
   JobConfig config = resolve_config(options, data_ranks);
+  require_precision_fits(config.precision, devices[0].type());
   const MeshShape shape{options.tensor_parallel, shard_size_of(options, config.sharding, data_ranks),
                         options.sync_batch_norm, config.sharding.shards_parameters()};
 

@@ -115,6 +115,8 @@ at::Tensor find_non_finite(std::span<const at::Tensor> gradients, c10::Device de
     const at::Tensor dense = gradient.is_sparse() ? gradient._values() : gradient;
     values.push_back(dense.is_complex() ? at::view_as_real(dense) : dense);
     if (dense.is_cuda() && dense.scalar_type() == at::kBFloat16) values.back() = dense.to(at::kFloat);  // no kernel
+    // MPS's kernel ignores strides.
+    if (dense.is_mps() && !dense.is_non_overlapping_and_dense()) values.back() = values.back().contiguous();
   }
   const auto options = at::TensorOptions(at::kFloat).device(device);
   at::Tensor found = at::zeros({}, options);

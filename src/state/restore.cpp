@@ -100,10 +100,10 @@ bool Restore::tensor(const std::string& key, const LocalShard& shard) {
     if (mode == Mode::kAssign) {
       record ? copy_from_pack(record->tensor(), part) : source_.read(*stored, part);
     } else if (record) {
-      origins_[part.values.const_data_ptr()].emplace(kNoFile, reinterpret_cast<std::uintptr_t>(record->key.data()));
+      origins_[device_address_of(part.values)].emplace(kNoFile, reinterpret_cast<std::uintptr_t>(record->key.data()));
     } else {
       source_.prepare(*stored, part);
-      origins_[part.values.const_data_ptr()].emplace(stored->parts.front().file, stored->parts.front().position);
+      origins_[device_address_of(part.values)].emplace(stored->parts.front().file, stored->parts.front().position);
     }
   }
   return true;
@@ -133,7 +133,7 @@ const StoredTensor* Restore::find_tensor(const std::string& key) const {
 }
 
 bool Restore::is_contested(const at::Tensor& tensor) const {
-  const auto found = origins_.find(tensor.const_data_ptr());
+  const auto found = origins_.find(device_address_of(tensor));
   return found != origins_.end() && found->second.size() > 1;
 }
 

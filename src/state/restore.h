@@ -5,6 +5,7 @@
 #include <string>
 
 #include "checkpoint/source.h"
+#include "device/address.h"
 #include "state/archive.h"
 #include "state/loaded_packs.h"
 
@@ -47,7 +48,7 @@ class Restore final : public detail::Archive {
   std::set<std::string> asked_;
   std::set<std::string> misfits_;
   Mismatches noted_;
-  std::map<const void*, std::set<std::pair<std::size_t, std::uint64_t>>> origins_;  // of what goes to an address
+  std::map<DeviceAddress, std::set<std::pair<std::size_t, std::uint64_t>>> origins_;  // of what goes to an address
 };
 
 /// Throws a `CheckpointError` that lists the keys, unless there are none.

@@ -1,4 +1,5 @@
 #include "base/text.h"
+#include "config/precision_policy.h"
 #include "support/expect.h"
 #include "support/job.h"
 #include "support/scoped_variables.h"
@@ -34,13 +35,23 @@ TEST(UnitOptions, BadDevicesAreRefused) {
 
 TEST(UnitOptions, WhatTheMachineLacksIsAnErrorNotAFallback) {
   EXPECT_TRUE(launch_throws({.accelerator = "tpu"}, {"\"tpu\" is not available", "This machine has: cpu"}));
+#ifndef __APPLE__
   EXPECT_TRUE(launch_throws({.accelerator = "mps"}, {"\"mps\" is not available"}));
+#endif
   EXPECT_TRUE(launch_throws({.accelerator = "cpu", .devices = 3, .tensor_parallel = 2}, {"must divide the 3 ranks"}));
   EXPECT_TRUE(launch_throws({.accelerator = "cpu", .devices = 4, .shard_size = 3}, {"shard_size = 3"}));
   EXPECT_TRUE(launch_throws({.num_nodes = 2}, {"num_nodes = 2"}));
   EXPECT_TRUE(launch_throws({.timeout = std::chrono::seconds(0)}, {"timeout"}));
   const ScopedVariables launcher("WORLD_SIZE=2");
   EXPECT_TRUE(launch_throws({}, {"WORLD_SIZE=2"}));
+}
+
+TEST(UnitOptions, MpsTakesEveryPrecisionButFp64) {
+  EXPECT_TRUE(throws<UsageError>([] { require_precision_fits("64", c10::kMPS); }, {"no fp64", "32-true", "cpu"}));
+  EXPECT_NO_THROW(require_precision_fits("64-true", c10::kCPU));
+  for (const std::string name : {"32-true", "16-mixed", "bf16-mixed", "16-true", "bf16-true"}) {
+    EXPECT_NO_THROW(require_precision_fits(Precision(name), c10::kMPS)) << name;
+  }
 }
 
 TEST(UnitOptions, DefaultsResolveToOneRank) {

@@ -11,6 +11,7 @@
 #include "compat/operator_watch.h"
 #include "compat/released_storage.h"
 #include "compat/storage.h"
+#include "device/address.h"
 #include "parallel/bucket.h"
 
 namespace heddle::compile {
@@ -95,7 +96,7 @@ graph::Routine accumulate_gradient(Parameter& parameter, bool sharded) {
     } else if (addend.use_count() == 1 && storage_users(addend) == 1 && is_laid_out_like(parameter.tensor, addend)) {
       gradient = addend;
     } else if (at::Tensor in_bucket = place(); in_bucket.defined()) {
-      if (in_bucket.const_data_ptr() != addend.const_data_ptr()) in_bucket.copy_(addend);
+      if (device_address_of(in_bucket) != device_address_of(addend)) in_bucket.copy_(addend);
       gradient = std::move(in_bucket);
     } else {
       gradient = copy_laid_out_like(parameter.tensor, addend);
