@@ -1,4 +1,5 @@
 heddle_require(GoogleTest)
+heddle_require(json)
 include(Jobs.cmake)
 
 add_library(heddle_test_jobs OBJECT)
@@ -16,16 +17,25 @@ set(HEDDLE_TEST_FILES . CACHE STRING "A regular expression for the files of hedd
 foreach(folder ranks unit loop process checkpoint)
   file(GLOB sources CONFIGURE_DEPENDS ${folder}/*_test.cpp)
   list(FILTER sources INCLUDE REGEX "${HEDDLE_TEST_FILES}")
+  if(APPLE) # These start several ranks, or read /proc.
+    list(FILTER sources EXCLUDE REGEX "/(process/[a-z_]+|checkpoint/(process|layouts))_test.cpp$")
+  endif()
   heddle_unit(heddle_tests ${folder} ${sources})
 endforeach()
-target_link_libraries(heddle_tests PRIVATE heddle_test_jobs ${CMAKE_DL_LIBS})
+target_link_libraries(heddle_tests PRIVATE heddle_test_jobs nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
 set_target_properties(heddle_tests PROPERTIES ENABLE_EXPORTS ON DEFINE_SYMBOL "") # An overrun's report names functions.
-add_dependencies(heddle_tests heddle_cli heddle_scenarios heddle_trainer iris)
+add_dependencies(heddle_tests heddle_cli)
 
 # What the tests run, which leaves out most benchmarks.
 add_custom_target(test_programs)
 add_dependencies(test_programs heddle_tests example_tests)
 
+if(APPLE)
+  include(MacJobs.cmake)
+  return()
+endif()
+
+add_dependencies(heddle_tests heddle_scenarios heddle_trainer iris)
 heddle_suite(unit "Unit*")
 heddle_suite(launch.shm "ProcessLaunch.*")
 heddle_suite(launch.gloo "ProcessLaunch.*" GLOO)

@@ -1,6 +1,3 @@
-add_executable(checkpoint_scenarios scenarios.cpp)
-heddle_test_program(checkpoint_scenarios)
-add_dependencies(heddle_tests checkpoint_scenarios)
 if(HEDDLE_BUILD_CLI)
   add_dependencies(heddle_tests heddle_cli)
 endif()
@@ -10,9 +7,16 @@ file(GENERATE OUTPUT fixtures.h
 target_include_directories(heddle_tests PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 
 heddle_suite(checkpoint.files "CheckpointFiles.*:CheckpointValues.*:CheckpointPack*:CheckpointFormats.*")
+heddle_suite(checkpoint.ddp.1 "CheckpointRanks.*")
+if(APPLE) # The rest needs several ranks, or tools for Linux.
+  return()
+endif()
+
+add_executable(checkpoint_scenarios scenarios.cpp)
+heddle_test_program(checkpoint_scenarios)
+add_dependencies(heddle_tests checkpoint_scenarios)
 heddle_suite(checkpoint.processes "ProcessCheckpoint*")
 heddle_suite(checkpoint.layouts "CheckpointLayouts.*" --ranks=4)
-heddle_suite(checkpoint.ddp.1 "CheckpointRanks.*")
 heddle_suite(checkpoint.ddp.2.gloo "CheckpointRanks.*" GLOO --ranks=2)
 heddle_suite(checkpoint.zero1.3 "CheckpointRanks.*" --ranks=3 --strategy=zero1)
 heddle_suite(checkpoint.fsdp.3 "CheckpointRanks.*" --ranks=3 --strategy=fsdp)

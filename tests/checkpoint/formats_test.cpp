@@ -2,6 +2,7 @@
 
 #include "base/text.h"
 #include "checkpoint/folders.h"
+#include "os/platform.h"
 #include "process/running_program.h"
 #include "support/expect.h"
 #include "support/job.h"
@@ -33,7 +34,7 @@ class CheckpointFormats : public ::testing::Test {
   }
   static std::string command(const std::string& arguments, int status) {
     RunningProgram program(
-        concat("exec ", fs::read_symlink("/proc/self/exe").replace_filename("heddle"), " ", arguments));
+        concat("exec ", fs::path(platform::executable_path()).replace_filename("heddle"), " ", arguments));
     EXPECT_EQ(program.wait(), status) << arguments;
     return program.out() + program.errors();
   }

@@ -25,4 +25,8 @@ inline constexpr const char* kTimmParameters = \"${CMAKE_CURRENT_SOURCE_DIR}/tim
 ")
 target_include_directories(example_tests PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 
-gtest_discover_tests(example_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 PROPERTIES TIMEOUT 120)
+set(filter *)
+if(APPLE) # These tests start two ranks.
+  set(filter "-*TwoRanks*:*UnderEveryStrategy:*.FailsOnATruncatedFileAndNamesIt:Examples.Resume*:Benchmark.*")
+endif()
+gtest_discover_tests(example_tests TEST_FILTER ${filter} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 PROPERTIES TIMEOUT 120)

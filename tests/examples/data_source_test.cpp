@@ -78,7 +78,8 @@ TEST_F(Locate, PrefersTheSystemsCopy) {
 TEST_F(Locate, UnpacksAnArchive) {
   const auto archive = home() / "letters.tar.gz";
   ASSERT_EQ(run_program({"tar", "-czf", archive, "-C", home(), "abc.txt"}).status, 0);
-  const auto sha256 = run_program({"sha256sum", archive}).output.substr(0, 64);
+  const auto sha256 =
+      run_program({"sh", "-c", R"(sha256sum "$0" || shasum -a 256 "$0")", archive}).output.substr(0, 64);
 
   const auto folder = locate({.name = "letters", .files = {{url("letters.tar.gz"), sha256}}});
   EXPECT_THAT(read_bytes(folder / "abc.txt"), ElementsAre('a', 'b', 'c'));

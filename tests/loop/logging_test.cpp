@@ -1,6 +1,7 @@
 #include <sys/file.h>
 #include <sys/stat.h>
 
+#include <csignal>
 #include <future>
 #include <thread>
 

@@ -10,11 +10,15 @@ function(add_packaging_test name route)
   set_tests_properties(Packaging.${name} PROPERTIES LABELS packaging TIMEOUT 1800)
 endfunction()
 
+add_packaging_test(FetchContentConfiguresHeddleFromAGitUrl fetch_content_configure)
+if(APPLE) # The other tests run two ranks, or imitate a LibTorch for Linux.
+  return()
+endif()
+
 if(HEDDLE_INSTALL)
   add_packaging_test(FindPackageLinksAnInstalledHeddle find_package)
   add_packaging_test(AnInstalledHeddleRefusesAnotherLibTorch other_libtorch)
 endif()
-add_packaging_test(FetchContentConfiguresHeddleFromAGitUrl fetch_content_configure)
 # This one compiles the library a second time, so it waits for `ctest -C ci`.
 add_packaging_test(FetchContentBuildsHeddleFromAGitUrl fetch_content CONFIGURATIONS ci)
 set_tests_properties(Packaging.FetchContentBuildsHeddleFromAGitUrl PROPERTIES PROCESSORS 2)

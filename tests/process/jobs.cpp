@@ -7,11 +7,12 @@
 #include <sstream>
 
 #include "base/text.h"
+#include "os/platform.h"
 
 namespace heddle::testing {
 
 std::string program(const std::string& name) {
-  return std::filesystem::read_symlink("/proc/self/exe").replace_filename(name);
+  return std::filesystem::path(platform::executable_path()).replace_filename(name);
 }
 
 std::string with(const std::string& variables, const std::string& words) {
@@ -50,7 +51,7 @@ pid_t process_of_rank(const RunningProgram& output, int rank) {
   return std::stoi(texts_after(label, output.out()).back());
 }
 
-ReservedPort::ReservedPort() : socket_(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0)) {
+ReservedPort::ReservedPort() : socket_(keep_private(socket(AF_INET, SOCK_STREAM, 0))) {
   const int on = 1;
   sockaddr_in address = {};
   address.sin_family = AF_INET;

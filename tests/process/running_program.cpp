@@ -13,6 +13,8 @@
 #include <sstream>
 #include <thread>
 
+#include "os/platform.h"
+
 namespace heddle::testing {
 namespace {
 
@@ -51,7 +53,7 @@ RunningProgram::RunningProgram(const std::string& command) {
   posix_spawnattr_init(&attributes);
   posix_spawnattr_setsigdefault(&attributes, &all);
   posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSIGDEF);
-  const int error = posix_spawnp(&pid_, "sh", nullptr, &attributes, arguments.data(), environ);
+  const int error = posix_spawnp(&pid_, "sh", nullptr, &attributes, arguments.data(), platform::environment());
   posix_spawnattr_destroy(&attributes);
   if (error != 0) throw std::runtime_error("no sh");
 }

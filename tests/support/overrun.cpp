@@ -5,8 +5,10 @@
 #include <execinfo.h>
 #include <gtest/gtest.h>
 #include <pthread.h>
-#include <sys/syscall.h>
 #include <unistd.h>
+#ifdef __linux__
+#include <sys/syscall.h>
+#endif
 
 #include <array>
 #include <atomic>
@@ -14,6 +16,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <filesystem>
+#include <functional>
 #include <span>
 #include <string>
 #include <thread>
@@ -53,9 +56,10 @@ std::string function_at(void* address) {
   return name.substr(0, std::min<std::size_t>(name.find('('), 120));
 }
 
-std::string stack_of(pid_t thread) {
+/// `interrupt` sends SIGURG to the thread in question.
+std::string stack_of(const std::function<void()>& interrupt) {
   stack_depth = 0;
-  syscall(SYS_tgkill, getpid(), thread, SIGURG);
+  interrupt();
   for (int waits = 0; stack_depth == 0 && waits < 50; ++waits) std::this_thread::sleep_for(2ms);
   std::string text;
   for (void* const frame : std::span(stack_frames).first(stack_depth)) {
@@ -66,7 +70,7 @@ std::string stack_of(pid_t thread) {
   return text;
 }
 
-std::string overrun_report(int rank) {
+std::string overrun_report(int rank, pthread_t main_thread) {
   const ::testing::TestInfo* const test = running_test;
   const auto seconds = std::chrono::duration_cast<std::chrono::seconds>(WallClock::now() - running_since.load());
   std::string text = "OVERRUN: rank " + std::to_string(rank);
@@ -74,14 +78,16 @@ std::string overrun_report(int rank) {
                           : std::string(" has been in ") + test->test_suite_name() + "." + test->name() + " for " +
                                 std::to_string(seconds.count()) + " s\n";
   std::signal(SIGURG, record_stack);
-  text += "  main thread:\n" + stack_of(getpid());
+  text += "  main thread:\n" + stack_of([&] { pthread_kill(main_thread, SIGURG); });
+#ifdef __linux__
   for (const auto& task : std::filesystem::directory_iterator("/proc/self/task")) {
     const pid_t thread = std::stoi(task.path().filename());
     if (thread == getpid() || thread == syscall(SYS_gettid)) continue;
     // On a device, backward runs on autograd's threads. Idle pools would only lengthen the report.
-    const std::string stack = stack_of(thread);
+    const std::string stack = stack_of([&] { syscall(SYS_tgkill, getpid(), thread, SIGURG); });
     if (stack.find("heddle::") != std::string::npos) text += "  thread " + std::to_string(thread) + ":\n" + stack;
   }
+#endif
   return text;
 }
 
@@ -98,9 +104,9 @@ void report_overrun_after(std::chrono::seconds limit, int rank) {
   sigset_t before;
   sigfillset(&all);
   pthread_sigmask(SIG_SETMASK, &all, &before);
-  std::thread([deadline, rank] {
+  std::thread([deadline, rank, main_thread = pthread_self()] {
     std::this_thread::sleep_until(deadline);
-    std::fputs(overrun_report(rank).c_str(), stderr);
+    std::fputs(overrun_report(rank, main_thread).c_str(), stderr);
     std::this_thread::sleep_for(3s);  // The first rank to exit ends the others, which may still be printing.
     std::_Exit(124);
   }).detach();

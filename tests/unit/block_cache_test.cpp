@@ -35,8 +35,9 @@ TEST(UnitBlockCache, NeverLendsAByteTwiceOnSeveralThreads) {
       std::memset(held[slot].data(), static_cast<int>(mark), bytes);
     }
   };
-  const std::jthread other(churn, 1);
+  std::thread other(churn, 1);
   churn(2);
+  other.join();
 }
 
 TEST(UnitBlockCache, JoinsFreedNeighboursForALargerBlock) {
