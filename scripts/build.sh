@@ -1,16 +1,22 @@
 # shellcheck shell=bash
 # Configures, builds and tests in a build tree outside the checkout.
 
-build_dir=$(realpath -m "${HEDDLE_BUILD_DIR:-$cache_dir/build/$(basename "$root")-$(digest "$root")}")
+build_dir=$(absolute_path "${HEDDLE_BUILD_DIR:-$cache_dir/build/$(basename "$root")-$(digest "$root")}")
 
+# macOS has bash 3.2, where set -u takes an empty array for an unset one. Hence the odd expansions of this one.
 cmake_options=()
 extra_prefix=
 
 # Compiling against LibTorch takes up to 2 GiB per file, so memory can be scarcer than cores.
 job_count() {
   local cores by_memory
-  cores=$(env -u OMP_NUM_THREADS nproc)
-  by_memory=$(awk '/^MemTotal/ { print int($2 / 2097152) }' /proc/meminfo)
+  if on_mac; then
+    cores=$(sysctl -n hw.ncpu)
+    by_memory=$(($(sysctl -n hw.memsize) >> 31))
+  else
+    cores=$(env -u OMP_NUM_THREADS nproc)
+    by_memory=$(awk '/^MemTotal/ { print int($2 / 2097152) }' /proc/meminfo)
+  fi
   echo "${HEDDLE_JOBS:-$((by_memory < 1 ? 1 : by_memory < cores ? by_memory : cores))}"
 }
 
@@ -30,7 +36,7 @@ configure() {
   # CMake cannot change a tree's compiler, generator or LibTorch, so a change in any of them starts it afresh.
   local settings stamp=$build_dir/.settings
   settings=$(digest "$root" "$libtorch" "${CXX:-}" "${CMAKE_GENERATOR:-}" \
-    "${cmake_options[*]}" "$(cat "$root/CMakePresets.json")")
+    "${cmake_options[*]:-}" "$(cat "$root/CMakePresets.json")")
   [[ -f $stamp && $(<"$stamp") == "$settings" ]] && return
 
   # CMake sees the checkout through a link inside the build tree. Every path that ccache hashes is then the same
@@ -38,8 +44,8 @@ configure() {
   mkdir -p "$build_dir"
   ln -sfn "$root" "$build_dir/source"
   # ccache would take an old precompiled header for an input of the new one.
-  find "$build_dir" -name cmake_pch.hxx.gch -delete
-  cmake --fresh --preset dev -S "$build_dir/source" -B "$build_dir" "${cmake_options[@]}" \
+  find "$build_dir" -name 'cmake_pch.hxx.[gp]ch' -delete
+  cmake --fresh --preset dev -S "$build_dir/source" -B "$build_dir" ${cmake_options[@]+"${cmake_options[@]}"} \
     -DCMAKE_PREFIX_PATH="$libtorch${extra_prefix:+;$extra_prefix}" >&2
   echo "$settings" >"$stamp"
 }
@@ -54,7 +60,7 @@ configure_fuzzers() {
 
 build() {
   configure
-  if [[ " ${*:-all} " =~ \ (all|fuzzers|test_programs)\  ]]; then configure_fuzzers; fi
+  if ! on_mac && [[ " ${*:-all} " =~ \ (all|fuzzers|test_programs)\  ]]; then configure_fuzzers; fi
   cmake --build "$build_dir" --parallel "$(job_count)" --target "${@:-all}" >&2
 }
 

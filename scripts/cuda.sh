@@ -28,6 +28,11 @@ use_small_dependencies() {
   cmake_options+=(-DFETCHCONTENT_SOURCE_DIR_GOOGLETEST="$1/usr/src/googletest")
 }
 
+use_cached_small_dependencies() {
+  [[ -e $cache_dir/small-dependencies/.complete ]] || fetch_small_dependencies "$cache_dir/small-dependencies"
+  use_small_dependencies "$cache_dir/small-dependencies"
+}
+
 fetch_offline() {
   fetch_small_dependencies "$offline_dir"
   python3 -m pip install --quiet --no-deps --no-compile --target "$offline_dir/python" lightning==2.6.6 \
@@ -53,8 +58,7 @@ check_wheel() {
   build_dir+=-wheel-$1
   cmake_options+=("-DCMAKE_CXX_FLAGS_RELEASE=-O0 -DNDEBUG")
   if [[ $(installer) != pip ]]; then
-    [[ -e $cache_dir/small-dependencies/.complete ]] || fetch_small_dependencies "$cache_dir/small-dependencies"
-    use_small_dependencies "$cache_dir/small-dependencies"
+    use_cached_small_dependencies
     PATH=$(environment speed ccache=4 mold=2)/bin:$PATH
   fi
   use_lint_environment

@@ -43,13 +43,14 @@ fashion_mnist_folder() {
 }
 
 demo() {
-  local defaults=() folder
+  local defaults=() ranks=2 folder
+  if on_mac; then ranks=1; fi # several need Linux
   build image_classifier
   has_flag --accelerator "$@" || defaults+=(--accelerator cpu) # "auto" would need two GPUs, where there is any
-  has_flag --devices "$@" || defaults+=(--devices 2)
-  if ! has_flag --data "$@" && [[ $* != *cifar10* ]]; then
+  has_flag --devices "$@" || defaults+=(--devices "$ranks")
+  if ! has_flag --data "$@" && [[ ${*:-} != *cifar10* ]]; then
     folder=$(fashion_mnist_folder)
     [[ -z $folder ]] || defaults+=(--data "$folder")
   fi
-  exec "$build_dir/bin/image_classifier" "${defaults[@]}" "$@"
+  exec "$build_dir/bin/image_classifier" ${defaults[@]+"${defaults[@]}"} "$@"
 }

@@ -1,11 +1,24 @@
 # shellcheck shell=bash
 # The cached environments that hold LibTorch and the tools: conda-forge's packages, else PyPI's in a venv.
 
-cache_dir=$(realpath -m "${HEDDLE_CACHE_DIR:-${XDG_CACHE_HOME:-$HOME/.cache}/heddle}")
+on_mac() { [[ $OSTYPE == darwin* ]]; }
+
+# The path need not exist, and the realpath of macOS refuses such a one.
+absolute_path() {
+  if ! on_mac; then
+    realpath -m "$1"
+  elif [[ $1 == /* ]]; then
+    echo "$1"
+  else
+    echo "$PWD/$1"
+  fi
+}
+
+cache_dir=$(absolute_path "${HEDDLE_CACHE_DIR:-${XDG_CACHE_HOME:-$HOME/.cache}/heddle}")
 torch_version=2.14.1
 compiler= # set to replace the environment's
 
-digest() { printf '%s\n' "$@" | sha256sum | cut -c1-12; }
+digest() { printf '%s\n' "$@" | if on_mac; then shasum -a 256; else sha256sum; fi | cut -c1-12; }
 
 # Prints micromamba, mamba, conda or pip.
 installer() {
@@ -62,10 +75,10 @@ clang_with_runtimes() {
 
 # Puts a compiler and CMake on PATH, and sets libtorch to the folder that holds share/cmake/Torch.
 use_build_environment() {
-  local tool prefix
+  local tool prefix small_packages=(gtest=1.18 cli11=2 nlohmann_json=3 xxhash=0.8 zlib=1)
   tool=$(installer)
   if [[ -n ${HEDDLE_LIBTORCH:-} ]]; then
-    libtorch=$(realpath -m "$HEDDLE_LIBTORCH")
+    libtorch=$(absolute_path "$HEDDLE_LIBTORCH")
     [[ -f $libtorch/share/cmake/Torch/TorchConfig.cmake ]] ||
       die "HEDDLE_LIBTORCH is '$HEDDLE_LIBTORCH', which has no share/cmake/Torch/TorchConfig.cmake." \
         "Point it at an unpacked LibTorch zip, a conda environment or site-packages/torch."
@@ -76,9 +89,14 @@ use_build_environment() {
     prefix=$(environment build "torch==$torch_version" 'cmake>=3.25' ninja)
     libtorch=$("$prefix/bin/python" -c 'import sysconfig; print(sysconfig.get_path("platlib"))')/torch
     PATH=$prefix/bin:$PATH
+  elif on_mac; then
+    need "${CXX:-c++}" "Install Apple's compiler with xcode-select --install."
+    prefix=$(environment build "libtorch=$torch_version" cmake=4 ninja ccache=4 "${small_packages[@]}")
+    libtorch=$prefix
+    PATH=$prefix/bin:$PATH
   else
     prefix=$(environment build "libtorch=$torch_version" cxx-compiler=2.0 gxx=15 cmake=4 ninja ccache=4 mold=2 \
-      gtest=1.18 cli11=2 nlohmann_json=3 xxhash=0.8 zlib=1)
+      "${small_packages[@]}")
     libtorch=$prefix
     PATH=$prefix/bin:$PATH
     export CXX=$prefix/bin/g++ # Named c++, ccache would not know it for GCC, and would miss on precompiled headers.

@@ -31,7 +31,7 @@ select_files() {
       *.py) python_files+=("$file") typed_python_files+=("$file") ;;
       # The scripts that dev sources share its variables, so shellcheck reads them through it.
       dev | scripts/*.sh) [[ " ${shell_files[*]} " == *" dev "* ]] || shell_files+=(dev) ;;
-      *.sh | .ci/run) shell_files+=("$file") ;;
+      *.sh | .ci/run | cmake/macos/clang++) shell_files+=("$file") ;;
     esac
   done < <(git ls-files -z --cached --others --exclude-standard -- "${paths[@]}")
   wait $! || die "git could not list the files of $root"
