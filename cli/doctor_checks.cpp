@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <cmath>
 #include <iomanip>
 
 #include "base/text.h"
@@ -19,7 +20,7 @@ using heddle::concat;
 
 /// The slowest rank's median, in milliseconds. `run` returns what it has received, which must be all `expected`.
 double median_of(const heddle::Fabric& fabric, int repeats, const std::function<void()>& prepare,
-                 const std::function<at::Tensor()>& run, const at::Tensor& expected) {
+                 const std::function<at::Tensor()>& run, const at::Tensor& expected, double tolerance) {
   std::vector<double> times;
   for (int repeat = 0; repeat < repeats; ++repeat) {
     prepare();
@@ -29,8 +30,7 @@ double median_of(const heddle::Fabric& fabric, int repeats, const std::function<
     const at::Tensor result = run();
     std::ignore = result.view(-1)[0].item<float>();
     times.push_back(std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - start).count());
-    // Gradients may be rounded to bf16 on the way.
-    if (!result.allclose(expected.to(result.device()), /*rtol=*/0.03))
+    if (!result.allclose(expected.to(result.device()), tolerance))
       throw heddle::CommunicationError(concat("[doctor] rank ", fabric.global_rank(), " received wrong values."));
   }
   std::ranges::sort(times);
@@ -64,10 +64,14 @@ void time_collectives(const heddle::Fabric& fabric, const Report& report) {
   };
 
   const at::Tensor one = at::ones({1}, floats);
-  time("all_reduce", "4 bytes", 101, [] {}, [&] { return fabric.all_reduce(one, heddle::Reduce::kSum); }, one * ranks);
+  time(
+      "all_reduce", "4 bytes", 101, [] {}, [&] { return fabric.all_reduce(one, heddle::Reduce::kSum); }, one * ranks,
+      0.0);
 
   const std::string size = concat(bytes >> 20, " MiB");
   const auto fill_gradients = [&] { parcel.all.fill_((world.rank() + 1) * world.gradient_scale()); };
+  // A ring rounds at every rank, and to 16 bits if gradients are compressed.
+  const double rounding = (world.context().gradient_dtype ? 0.01 : 1e-5) * std::sqrt(ranks);
   const at::Tensor mean = at::full({}, (ranks + 1) / 2.0, floats);
   time(
       "all_reduce", size, 7, fill_gradients,
@@ -75,21 +79,21 @@ void time_collectives(const heddle::Fabric& fabric, const Report& report) {
         world.average_gradients(std::span(&parcel.all, 1));
         return parcel.all;
       },
-      mean);
+      mean, rounding);
   time(
       "reduce_scatter", size, 7, fill_gradients,
       [&] {
         world.average_gradients(std::span(&parcel, 1));
         return parcel.own;
       },
-      mean);
+      mean, rounding);
   time(
       "all_gather", size, 7, [&] { parcel.all.fill_(-1), parcel.own.fill_(world.rank()); },
       [&] {
         world.all_gather(parcel.all, parcel.own);
         return parcel.all.view({ranks, each});
       },
-      at::arange(ranks, floats).unsqueeze(1));
+      at::arange(ranks, floats).unsqueeze(1), 0.0);
 }
 
 void test_training(heddle::Fabric& fabric, const char* strategy, const Report& report) {

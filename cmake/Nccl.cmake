@@ -11,6 +11,8 @@ function(_heddle_ask_libtorch_for_nccl_version)
     RUN_OUTPUT_STDOUT_VARIABLE version)
   if(compiled AND status EQUAL 0)
     set(HEDDLE_NCCL_VERSION ${version} PARENT_SCOPE)
+  else()
+    message(WARNING "Heddle: LibTorch could not be asked for its version of NCCL, so only launch will check nccl.h.")
   endif()
 endfunction()
 

@@ -30,14 +30,6 @@ std::string run_stage(const RemoteFile& file, const std::vector<std::string>& co
   return result.output;
 }
 
-std::vector<std::string> sha256_command(const fs::path& path) {
-#ifdef __APPLE__
-  return {"shasum", "-a", "256", path};
-#else
-  return {"sha256sum", path};
-#endif
-}
-
 void fetch(const RemoteFile& file, const fs::path& folder) {
   const fs::path target = folder / fs::path(file.url).filename();
   std::cerr << "Downloading " << file.url << '\n';
@@ -45,9 +37,13 @@ void fetch(const RemoteFile& file, const fs::path& folder) {
   run_stage(file, {"curl", "--fail", "--location", "--progress-bar", "--connect-timeout", "20", "--speed-limit", "1",
                    "--speed-time", "60", "--output", target, file.url});
 
-  std::string line = run_stage(file, sha256_command(target));
-  if (line.starts_with('\\')) line.erase(0, 1);  // it marks a path that had to be escaped
-  const std::string sha256 = line.substr(0, line.find(' '));
+#ifdef __APPLE__
+  const std::string line = run_stage(file, {"shasum", "-a", "256", target});
+#else
+  const std::string line = run_stage(file, {"sha256sum", "--binary", target});
+#endif
+  const std::size_t start = line.starts_with('\\') ? 1 : 0;  // it marks a path that had to be escaped
+  const std::string sha256 = line.substr(start, line.find(' ') - start);
   if (sha256 != file.sha256) {
     throw DataError(file.url, "the download has SHA-256 " + sha256 + ", not " + file.sha256 + ". " + kWayOut);
   }

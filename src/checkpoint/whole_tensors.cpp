@@ -26,7 +26,10 @@ WholeTensors::WholeTensors(const Mesh& mesh, std::vector<const LocalShard*> shar
       messages_(cut_into_messages(shards_, mesh.world->message_bytes(), load_of_shard)) {}
 
 at::Tensor WholeTensors::next() {
-  if (arrived_.empty()) gather(messages_.at(next_message_++));
+  if (arrived_.empty()) {
+    gather(messages_.at(next_message_));
+    ++next_message_;  // not before: a rank that ran out of memory must try the same one again
+  }
   at::Tensor whole = std::move(arrived_.front());
   arrived_.pop_front();
   return whole;
@@ -50,7 +53,7 @@ void WholeTensors::gather(std::span<const LocalShard* const> message) {
     start += own_words.numel();
   }
   const auto sum_over = [&](Group& group) {
-    group.agree(call_);
+    group.agree({concat(call_.what, ", message ", next_message_), call_.site});
     group.all_reduce(words, Reduce::kSum);
   };
   if (first.sharded) sum_over(*mesh_.shard);

@@ -40,9 +40,8 @@ std::future<BackendPointer> start_connecting(const CommContext& context, const s
   std::packaged_task<BackendPointer()> task([connect = kind.connect, lasting, name, members, rank] {
     make_current(lasting.device);
     BackendPointer backend = connect(lasting, name, members, rank, lasting_policy(lasting));
-    // Much of the connection is made at the first collective.
     const at::Tensor count = at::ones({1}, at::device(lasting.device).dtype(at::kInt));
-    Route{*backend, lasting.device}.all_reduce({&count, 1}, Reduce::kSum);
+    Route{*backend, lasting.device}.all_reduce(count, Reduce::kSum);
     TORCH_CHECK(count.item<int>() == backend->getSize(), "its first sum is wrong");
     return backend;
   });

@@ -11,7 +11,7 @@
 namespace heddle {
 namespace {
 
-using BeforeUse = c10::function_ref<void(const at::Tensor&)>;
+using BeforeUse = c10::function_ref<bool(const at::Tensor&)>;
 
 /// An expanded dimension is not writable, and travels as one element.
 c10::DimVector sizes_in_transit(const at::Tensor& tensor) {
@@ -43,20 +43,23 @@ void copy_message(Group& group, std::span<const at::Tensor> tensors, c10::Device
     const c10::DimVector sizes = sizes_in_transit(tensor);
     offset += parts.emplace_back(packed.as_strided(sizes, c10::contiguous_strides(sizes), offset)).numel();
   }
-  const auto copy = [&](bool packs) {
-    const bool takes_part = packs == (group.rank() == 0);
-    std::vector<at::Tensor> data;
-    for (std::size_t i = 0; i < tensors.size(); ++i) {
-      if (before_use) before_use(tensors[i]);
-      if (!takes_part) continue;
-      const at::Tensor& own = data.emplace_back(writable(tensors[i]));
-      if (before_use) packs ? parts[i].copy_(own) : own.copy_(parts[i]);
-    }
-    if (takes_part && !before_use) packs ? at::_foreach_copy_(parts, data) : at::_foreach_copy_(data, parts);
-  };
-  copy(/*packs=*/true);
+  const bool sends = group.rank() == 0;
+  if (!before_use) {
+    std::vector<at::Tensor> data(tensors.size());
+    std::ranges::transform(tensors, data.begin(), writable);
+    if (sends) at::_foreach_copy_(parts, data);
+    group.broadcast(packed, 0);
+    if (!sends) at::_foreach_copy_(data, parts);
+    return;
+  }
+  for (std::size_t i = 0; i < tensors.size(); ++i) {
+    before_use(tensors[i]);
+    if (sends) parts[i].copy_(writable(tensors[i]));
+  }
   group.broadcast(packed, 0);
-  copy(/*packs=*/false);
+  for (std::size_t i = 0; i < tensors.size(); ++i) {
+    if (before_use(tensors[i]) || !sends) writable(tensors[i]).copy_(parts[i]);
+  }
 }
 
 /// Without a `way`, each tensor travels from the device that it is on.

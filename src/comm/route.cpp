@@ -9,8 +9,6 @@
 namespace heddle {
 namespace {
 
-using Tensors = std::vector<at::Tensor>;
-
 /// Not asynchronous: NCCL then runs on the current stream, where the rules for any kernel's memory hold.
 template <class Options>
 Options blocking() {
@@ -62,44 +60,28 @@ void write_back(const at::Tensor& tensor, const at::Tensor& result) {
 
 }  // namespace
 
-void Route::all_reduce(std::span<const at::Tensor> tensors, Reduce op) const {
-  Tensors results;
-  Tensors values;
-  for (const at::Tensor& tensor : tensors) {
-    values.push_back(real_view(results.emplace_back(values_for(*this, tensor)).variable_data()));
-  }
-  finish(values.size() == 1 ? backend.allreduce(values, blocking<c10d::AllreduceOptions>(op))
-                            : backend.allreduce_coalesced(values, blocking<c10d::AllreduceCoalescedOptions>(op)));
-  for (std::size_t i = 0; i < tensors.size(); ++i) write_back(tensors[i], results[i]);
+void Route::all_reduce(const at::Tensor& tensor, Reduce op) const {
+  const at::Tensor result = values_for(*this, tensor);
+  std::vector<at::Tensor> values = {real_view(result.variable_data())};
+  finish(backend.allreduce(values, blocking<c10d::AllreduceOptions>(op)));
+  write_back(tensor, result);
 }
 
-void Route::reduce_scatter(std::span<const Parcel> parcels, Reduce op) const {
-  Tensors results;
-  Tensors outputs;
-  Tensors inputs;
-  for (const Parcel& parcel : parcels) {
-    outputs.push_back(real_view(results.emplace_back(space_for(*this, parcel.own))).view(-1));
-    inputs.push_back(real_view(values_for(*this, parcel.all)).view(-1));
-  }
-  const auto options = blocking<c10d::ReduceScatterOptions>(op);
-  finish(inputs.size() == 1 ? backend._reduce_scatter_base(outputs[0], inputs[0], options)
-                            : backend.reduce_scatter_tensor_coalesced(outputs, inputs, options));
-  for (std::size_t i = 0; i < parcels.size(); ++i) write_back(parcels[i].own, results[i]);
+void Route::reduce_scatter(const at::Tensor& own, const at::Tensor& all, Reduce op) const {
+  const at::Tensor result = space_for(*this, own);
+  at::Tensor output = real_view(result).view(-1);
+  at::Tensor input = real_view(values_for(*this, all)).view(-1);
+  finish(backend._reduce_scatter_base(output, input, blocking<c10d::ReduceScatterOptions>(op)));
+  write_back(own, result);
 }
 
-void Route::all_gather(std::span<const Parcel> parcels) const {
-  std::vector<Parcel> placed;  // the views of bytes may own nothing
-  Tensors outputs;
-  Tensors inputs;
-  for (const Parcel& parcel : parcels) {
-    placed.push_back({space_for(*this, parcel.all), values_for(*this, parcel.own)});
-    outputs.push_back(byte_view(placed.back().all));
-    inputs.push_back(byte_view(placed.back().own));
-  }
-  const auto options = blocking<c10d::AllgatherOptions>();
-  finish(inputs.size() == 1 ? backend._allgather_base(outputs[0], inputs[0], options)
-                            : backend.allgather_into_tensor_coalesced(outputs, inputs, options));
-  for (std::size_t i = 0; i < parcels.size(); ++i) write_back(parcels[i].all, placed[i].all);
+void Route::all_gather(const at::Tensor& all, const at::Tensor& own) const {
+  const at::Tensor result = space_for(*this, all);
+  const at::Tensor values = values_for(*this, own);
+  at::Tensor output = byte_view(result);
+  at::Tensor input = byte_view(values);
+  finish(backend._allgather_base(output, input, blocking<c10d::AllgatherOptions>()));
+  write_back(all, result);
 }
 
 void Route::broadcast(const at::Tensor& tensor, int source) const {

@@ -3,10 +3,7 @@
 #include <heddle/reduce.h>
 
 #include <optional>
-#include <span>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
-
-#include "comm/parcel.h"
 
 namespace heddle {
 
@@ -17,12 +14,10 @@ struct Route {
   /// What fp32 values are rounded to on the way, if the backend does not see to that itself.
   std::optional<c10::ScalarType> rounding = {};
 
+  void all_reduce(const at::Tensor& tensor, Reduce op) const;
+  void reduce_scatter(const at::Tensor& own, const at::Tensor& all, Reduce op) const;
+  void all_gather(const at::Tensor& all, const at::Tensor& own) const;
   void broadcast(const at::Tensor& tensor, int source) const;
-
-  /// Each sends one message, of one dtype. Only a device's backend takes more than one tensor.
-  void all_reduce(std::span<const at::Tensor> tensors, Reduce op) const;
-  void reduce_scatter(std::span<const Parcel> parcels, Reduce op) const;
-  void all_gather(std::span<const Parcel> parcels) const;
 };
 
 }  // namespace heddle

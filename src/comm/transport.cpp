@@ -16,8 +16,11 @@
 namespace heddle {
 namespace {
 
-const at::Tensor& whole_of(const at::Tensor& tensor) { return tensor; }
-const at::Tensor& whole_of(const Parcel& parcel) { return parcel.all; }
+std::vector<at::Tensor> each(std::span<const Parcel> parcels, at::Tensor Parcel::* side) {
+  std::vector<at::Tensor> tensors(parcels.size());
+  std::ranges::transform(parcels, tensors.begin(), side);
+  return tensors;
+}
 
 }  // namespace
 
@@ -86,38 +89,25 @@ void Transport::transfer(c10::Device device, bool gradients, c10::function_ref<v
   });
 }
 
-template <class Item, class Send>
-void Transport::transfer_all(std::span<const Item> items, bool gradients, const Send& send) {
-  const auto is_empty = [](const Item& item) { return whole_of(item).numel() == 0; };
-  if (items.empty()) return;
-  const c10::Device device = whole_of(items.front()).device();
-  const std::size_t count = takes_device_backend(device) && std::ranges::none_of(items, is_empty) ? items.size() : 1;
-  for (std::size_t first = 0; first < items.size(); first += count) {
-    if (!is_empty(items[first]))
-      transfer(device, gradients, [&](const Route& route) { send(route, items.subspan(first, count)); });
-  }
-}
-
 void Transport::all_reduce(const at::Tensor& tensor, Reduce op) {
-  if (size() == 1) return;
-  transfer_all(std::span(&tensor, 1), /*gradients=*/false,
-               [&](const Route& route, auto some) { route.all_reduce(some, op); });
+  if (size() == 1 || tensor.numel() == 0) return;
+  transfer(tensor.device(), /*gradients=*/false, [&](const Route& route) { route.all_reduce(tensor, op); });
 }
 
 void Transport::average_gradients(std::span<const at::Tensor> gradients) {
   if (size() == 1) return;
-  transfer_all(gradients, /*gradients=*/true,
-               [&](const Route& route, auto some) { route.all_reduce(some, gradient_op()); });
+  const at::Tensor all = joined(gradients, 1);
+  if (all.numel() == 0) return;
+  transfer(all.device(), /*gradients=*/true, [&](const Route& route) { route.all_reduce(all, gradient_op()); });
+  split(all, gradients, 1);
 }
 
 void Transport::reduce_scatter(const at::Tensor& own, const at::Tensor& all, Reduce op) {
-  if (size() == 1) {
+  if (size() == 1 || own.numel() == 0) {
     own.copy_(all.view_as(own));
     return;
   }
-  const Parcel parcel{all, own};
-  transfer_all(std::span(&parcel, 1), /*gradients=*/false,
-               [&](const Route& route, auto some) { route.reduce_scatter(some, op); });
+  transfer(all.device(), /*gradients=*/false, [&](const Route& route) { route.reduce_scatter(own, all, op); });
 }
 
 void Transport::average_gradients(std::span<const Parcel> parcels) {
@@ -125,22 +115,32 @@ void Transport::average_gradients(std::span<const Parcel> parcels) {
     for (const Parcel& parcel : parcels) reduce_scatter(parcel.own, parcel.all, gradient_op());
     return;
   }
-  transfer_all(parcels, /*gradients=*/true,
-               [&](const Route& route, auto some) { route.reduce_scatter(some, gradient_op()); });
+  const std::vector<at::Tensor> shards = each(parcels, &Parcel::own);
+  const at::Tensor all = joined(each(parcels, &Parcel::all), size());
+  const at::Tensor own = space_for_joined(shards, all.device());
+  if (all.numel() == 0) return;
+  transfer(all.device(), /*gradients=*/true,
+           [&](const Route& route) { route.reduce_scatter(own, all, gradient_op()); });
+  split(own, shards, 1);
 }
 
 void Transport::all_gather(const at::Tensor& all, const at::Tensor& own) {
-  const Parcel parcel{all, own};
-  all_gather(std::span(&parcel, 1));
+  if (size() == 1 || own.numel() == 0) {
+    if (own.numel() > 0 && !all.is_alias_of(own)) all.copy_(own.view_as(all));
+    return;
+  }
+  transfer(all.device(), /*gradients=*/false, [&](const Route& route) { route.all_gather(all, own); });
 }
 
 void Transport::all_gather(std::span<const Parcel> parcels) {
-  if (size() > 1) {
-    return transfer_all(parcels, /*gradients=*/false, [](const Route& route, auto some) { route.all_gather(some); });
+  if (size() == 1 || parcels.empty()) {
+    for (const Parcel& parcel : parcels) all_gather(parcel.all, parcel.own);
+    return;
   }
-  for (const auto& [all, own] : parcels) {
-    if (own.numel() > 0 && !all.is_alias_of(own)) all.copy_(own.view_as(all));
-  }
+  const std::vector<at::Tensor> wholes = each(parcels, &Parcel::all);
+  const at::Tensor all = space_for_joined(wholes, wholes[0].device());
+  all_gather(all, joined(each(parcels, &Parcel::own), 1));
+  split(all, wholes, size());
 }
 
 void Transport::broadcast(const at::Tensor& tensor, int source) {

@@ -45,8 +45,8 @@ class Transport {
 
   /// What gradients must have been multiplied by. NVLink's switches can sum, but not average.
   [[nodiscard]] double gradient_scale() const { return context_.uses_device_backend ? 1.0 / size() : 1; }
-  /// Averages gradients of one dtype, which the network may round to 16 bits. The first form works in place; the second
-  /// keeps only this rank's shards.
+  /// Averages gradients of one dtype in one message, which the network may round to 16 bits. The first form works in
+  /// place; the second keeps only this rank's shards.
   void average_gradients(std::span<const at::Tensor> gradients);
   void average_gradients(std::span<const Parcel> parcels);
 
@@ -55,6 +55,7 @@ class Transport {
   void reduce_scatter(const at::Tensor& own, const at::Tensor& all, Reduce op);
   /// `own` may be this rank's part of `all`.
   void all_gather(const at::Tensor& all, const at::Tensor& own);
+  /// As one message. They are joined by a copy, because the coalesced calls of LibTorch 2.16 send them one by one.
   void all_gather(std::span<const Parcel> parcels);
   void broadcast(const at::Tensor& tensor, int source);
   std::vector<std::string> all_gather(const std::string& text);
@@ -66,9 +67,6 @@ class Transport {
   [[nodiscard]] Reduce gradient_op() const { return context_.uses_device_backend ? Reduce::kSum : Reduce::kMean; }
   /// For tensors on `device`.
   void transfer(c10::Device device, bool gradients, c10::function_ref<void(const Route&)> operation);
-  /// Calls `send` with a route and some of `items`: all at once if the route can take them so, else one by one.
-  template <class Item, class Send>
-  void transfer_all(std::span<const Item> items, bool gradients, const Send& send);
 
   CommContext context_;
   std::string name_;

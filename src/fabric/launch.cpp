@@ -8,7 +8,7 @@
 #include "cluster/launcher.h"
 #include "comm/device_backend.h"
 #include "comm/device_watch.h"
-#include "comm/nccl/interface.h"
+#include "comm/nccl/settings.h"
 #include "comm/torchrun_store.h"
 #include "comm/value_collectives.h"
 #include "compat/generators.h"

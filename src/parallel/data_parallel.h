@@ -33,6 +33,7 @@ class DataParallel final : GradientListener {
     std::shared_ptr<torch::nn::Module> module;
     /// Those of its parameters that no earlier model has, by bucket.
     std::vector<std::vector<Parameter>> buckets;
+    /// The most that its first bucket holds.
     std::size_t bucket_bytes;
     /// As in `Bucket`.
     bool shares_messages;

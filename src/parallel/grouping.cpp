@@ -44,7 +44,8 @@ std::vector<std::vector<Parameter>> group_into_buckets(std::vector<Parameter> pa
     const auto* unit = is_vector && grouping.pools_vectors_of_units ? nullptr : units[identity_of(tensor)];
     const bool pooled = unit == nullptr && is_vector && grouping.pools_vectors;
     const auto [entry, is_new] = open.try_emplace({unit, tensor.scalar_type(), tensor.requires_grad(), pooled});
-    if (is_new || (unit == nullptr && entry->second.bytes + tensor.nbytes() > grouping.bucket_bytes)) {
+    const std::size_t most = entry->second.index == 0 ? grouping.first_bucket_bytes : grouping.bucket_bytes;
+    if (is_new || (unit == nullptr && entry->second.bytes + tensor.nbytes() > most)) {
       entry->second = {buckets.size(), 0};
       buckets.emplace_back();
     }

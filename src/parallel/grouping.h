@@ -11,6 +11,8 @@ namespace heddle {
 
 struct Grouping {
   std::size_t bucket_bytes;
+  /// May be less, so that the network has work early in backward.
+  std::size_t first_bucket_bytes;
   /// Modules whose parameters form a bucket, whatever their size. May be empty.
   std::function<bool(const torch::nn::Module&)> is_unit;
   /// Keeps biases and norms' weights apart from the matrices: outside of units, and in them.

@@ -97,7 +97,10 @@ void Reduction::agree_on_order(const at::Tensor& turns) {
     if (turn[slot.bucket->slot] > 0) order_.push_back(&slot);
   }
   std::ranges::stable_sort(order_, {}, [&](const Slot* slot) { return turn[slot->bucket->slot]; });
-  messages_ = cut_into_messages(order_, kDeviceMessageBytes, [](const Slot* slot) { return slot->bucket->load(); });
+  // The first bucket goes alone, so that the network has work early.
+  messages_ = cut_into_messages(order_, kDeviceMessageBytes, [&](const Slot* slot) {
+    return slot == order_.front() ? Load{slot->bucket->bytes(), std::nullopt} : slot->bucket->load();
+  });
   scheduler_.open_buckets(messages_.size(),
                           [this](std::size_t position, bool ready) { send(messages_[position], ready); });
   send_in_order();

@@ -79,7 +79,7 @@ std::vector<Parameter> new_parameters(const torch::nn::Module& model) {
 void share_initial_values(Group& world, Spill& spill, std::vector<at::Tensor> values,
                           std::span<const Parameter> parameters) {
   for (const Parameter& parameter : parameters) values.push_back(parameter.tensor);
-  copy_in_bulk_from_rank_zero(world, values, [&](const at::Tensor& tensor) { spill.use(tensor); });
+  copy_in_bulk_from_rank_zero(world, values, [&](const at::Tensor& tensor) { return spill.use(tensor); });
 }
 
 }  // namespace
@@ -120,12 +120,13 @@ void set_up_model(detail::Runtime& job, const std::function<ModelPointer()>& get
   });
   // Vectors are small, and are used in fp32 under autocast, which should not cost a gather of the matrices in fp32.
   const Grouping grouping{.bucket_bytes = bucket_bytes,
+                          .first_bucket_bytes = chosen_bytes.value_or(kBucketBytes),
                           .is_unit = options.units,
                           .pools_vectors = shards_parameters,
                           .pools_vectors_of_units = shards_parameters && job.policy.autocast};
   job.models.add({.module = model,
                   .buckets = group_into_buckets(std::move(parameters), *model, grouping),
-                  .bucket_bytes = bucket_bytes,
+                  .bucket_bytes = grouping.first_bucket_bytes,
                   .shares_messages = shares_messages,
                   .syncs_buffers = options.sync_buffers && !model->buffers().empty(),
                   .before_reading = [&](const at::Tensor& tensor) { spill.use(tensor); }});

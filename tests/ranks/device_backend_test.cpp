@@ -45,7 +45,7 @@ torch::nn::Sequential make_wide(std::uint64_t seed = 1) {
 TEST(DeviceBackends, ConnectInLaunch) {
   take_messages();
   const auto fabric = launch_job();
-  EXPECT_THAT(take_messages(), ::testing::ElementsAre(::testing::FieldsAre("all_reduce sum", 1, 4)));
+  EXPECT_THAT(take_messages(), ::testing::ElementsAre(::testing::FieldsAre("all_reduce sum", 4)));
 }
 
 TEST(DeviceBackends, NameTheInterfaceAndTheRanksThatDidNotConnectInTime) {
@@ -93,9 +93,10 @@ TEST(DeviceBackends, SumGradientsInLargeMessages) {
     std::erase_if(
         sent, [](const Message& message) { return message.collective == "all_gather" || message.bytes < kLayerBytes; });
     ASSERT_THAT(sent, ::testing::SizeIs(2));
-    EXPECT_THAT(sent[0].collective, ::testing::EndsWith(" sum"));
-    EXPECT_GE(sent[0].bytes, 3 * kLayerBytes);
-    EXPECT_LE(sent[0].bytes, kDeviceMessageBytes);
+    EXPECT_LE(sent[0].bytes, kBucketBytes) << "the first leaves early";
+    EXPECT_THAT(sent[1].collective, ::testing::EndsWith(" sum"));
+    EXPECT_GE(sent[1].bytes, 3 * kLayerBytes);
+    EXPECT_LE(sent[1].bytes, kDeviceMessageBytes);
     optimizer.step();
     EXPECT_LE(only("all_gather", take_messages()).size(), 2);
     plain_optimizer.zero_grad();

@@ -32,8 +32,7 @@ std::int64_t context_uses(int device);
 /// One call of the stand-in for NCCL.
 struct Message {
   std::string collective;
-  std::size_t tensors;
-  /// Of the whole tensors.
+  /// Of the whole tensor.
   std::size_t bytes;
 };
 /// Those since the last call.

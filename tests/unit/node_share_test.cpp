@@ -4,7 +4,7 @@
 #include <numeric>
 
 #include "base/text.h"
-#include "comm/nccl/interface.h"
+#include "comm/nccl/settings.h"
 #include "os/socket.h"
 #include "support/expect.h"
 #include "support/scoped_variables.h"

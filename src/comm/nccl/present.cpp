@@ -11,6 +11,7 @@
 #include "comm/bulletin_store.h"
 #include "comm/device_backend.h"
 #include "comm/nccl/process_group.h"
+#include "comm/nccl/settings.h"
 #include "os/environment.h"
 
 namespace heddle {
@@ -33,6 +34,9 @@ void prepare_nccl(const CommContext& context) {
   }
   if (!context.device_interface.empty() && !read_variable("NCCL_SOCKET_IFNAME"))
     setenv("NCCL_SOCKET_IFNAME", context.device_interface.c_str(), /*replace=*/1);
+  // Otherwise NCCL connects each of its algorithms when a message first needs it, which is in the middle of backward.
+  constexpr const char* kConnectsLate = "NCCL_RUNTIME_CONNECT";
+  if (!read_variable(kConnectsLate) && !read_nccl_files(kConnectsLate)) setenv(kConnectsLate, "0", /*replace=*/1);
 }
 
 c10::intrusive_ptr<c10d::Backend> connect_nccl(const CommContext& context, const std::string& name,

@@ -68,8 +68,10 @@ void Spill::run(const std::function<void()>& work) {
   work();
 }
 
-void Spill::use(const at::Tensor& tensor) {
-  if (touch(tensor)) enforce_budget(clock_);
+bool Spill::use(const at::Tensor& tensor) {
+  const bool was_spilled = touch(tensor);
+  if (was_spilled) enforce_budget(clock_);
+  return was_spilled;
 }
 
 void Spill::restore_all() {

@@ -18,8 +18,8 @@ class Spill {
   Spill(Group& group, std::size_t budget_bytes) : group_(group), budget_bytes_(budget_bytes) {}
 
   void run(const std::function<void()>& work);
-  /// Makes `tensor` whole, for use outside of `run`.
-  void use(const at::Tensor& tensor);
+  /// Makes `tensor` whole, for use outside of `run`. Returns whether that took the other ranks' parts.
+  bool use(const at::Tensor& tensor);
   /// Makes whole whatever is still alive, such as buffers.
   void restore_all();
 

@@ -30,68 +30,42 @@ class StreamOrderedBackend final : public c10d::Backend {
       : Backend(host->getRank(), host->getSize()), host_(std::move(host)) {}
 
   WorkPtr allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override {
-    return run(with_op("all_reduce", options.reduceOp), tensors, tensors,
-               [options](Backend& host, at::Tensor& all, at::Tensor& /*own*/) {
-                 Tensors values = {all};
-                 host.allreduce(values, options);
-               });
-  }
-  WorkPtr allreduce_coalesced(Tensors& tensors, const c10d::AllreduceCoalescedOptions& options) override {
-    return allreduce(tensors, options);
+    return run(
+        {with_op("all_reduce", options.reduceOp), tensors.at(0).nbytes()},
+        [values = Tensors{alias_of(tensors[0])}, options](Backend& host) mutable { host.allreduce(values, options); });
   }
   WorkPtr broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) override {
-    return run("broadcast", tensors, tensors, [options](Backend& host, at::Tensor& all, at::Tensor& /*own*/) {
-      Tensors values = {all};
-      host.broadcast(values, options);
+    return run({"broadcast", tensors.at(0).nbytes()}, [values = Tensors{alias_of(tensors[0])}, options](
+                                                          Backend& host) mutable { host.broadcast(values, options); });
+  }
+  WorkPtr _allgather_base(at::Tensor& output, at::Tensor& input, const c10d::AllgatherOptions& /*options*/) override {
+    return run({"all_gather", output.nbytes()}, [all = alias_of(output), own = alias_of(input)](Backend& host) mutable {
+      host._allgather_base(all, own);
     });
-  }
-  WorkPtr allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
-                                          const c10d::AllgatherOptions& /*options*/) override {
-    return run("all_gather", outputs, inputs,
-               [](Backend& host, at::Tensor& all, at::Tensor& own) { host._allgather_base(all, own); });
-  }
-  WorkPtr _allgather_base(at::Tensor& output, at::Tensor& input, const c10d::AllgatherOptions& options) override {
-    Tensors outputs = {output};
-    Tensors inputs = {input};
-    return allgather_into_tensor_coalesced(outputs, inputs, options);
-  }
-  WorkPtr reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
-                                          const c10d::ReduceScatterOptions& options) override {
-    return run(
-        with_op("reduce_scatter", options.reduceOp), inputs, outputs,
-        [options](Backend& host, at::Tensor& all, at::Tensor& own) { host._reduce_scatter_base(own, all, options); });
   }
   WorkPtr _reduce_scatter_base(at::Tensor& output, at::Tensor& input,
                                const c10d::ReduceScatterOptions& options) override {
-    Tensors outputs = {output};
-    Tensors inputs = {input};
-    return reduce_scatter_tensor_coalesced(outputs, inputs, options);
+    return run({with_op("reduce_scatter", options.reduceOp), input.nbytes()},
+               [own = alias_of(output), all = alias_of(input), options](Backend& host) mutable {
+                 host._reduce_scatter_base(own, all, options);
+               });
   }
 
  private:
-  static Tensors aliases_of(const Tensors& tensors) {
-    Tensors aliases;
-    for (const at::Tensor& tensor : tensors) {
-      TORCH_CHECK(tensor.device() == current_stream().device(), "A collective got a tensor on ", tensor.device());
-      TORCH_CHECK(tensor.dtype() == tensors[0].dtype(), "A collective got tensors of several dtypes");
-      aliases.push_back(cpu_alias(tensor));
-    }
-    return aliases;
+  static at::Tensor alias_of(const at::Tensor& tensor) {
+    TORCH_CHECK(tensor.device() == current_stream().device(), "A collective got a tensor on ", tensor.device());
+    return cpu_alias(tensor);
   }
 
-  WorkPtr run(const std::string& name, const Tensors& wholes, const Tensors& parts,
-              const std::function<void(Backend&, at::Tensor& all, at::Tensor& own)>& collective) {
-    Message message{name, wholes.size(), 0};
-    for (const at::Tensor& tensor : wholes) message.bytes += tensor.nbytes();
+  WorkPtr run(Message message, std::function<void(Backend&)> collective) {
     {
       const std::scoped_lock lock(messages_mutex);
       messages.push_back(std::move(message));
     }
-    launch(current_stream(), [host = host_, done = done_, all = aliases_of(wholes), own = aliases_of(parts),
-                              turn = launched_++, collective]() mutable {
+    launch(current_stream(), [host = host_, done = done_, turn = launched_++, collective = std::move(collective)] {
       for (std::uint64_t seen = *done; seen < turn; seen = *done) done->wait(seen);
       const auto pass_on = c10::make_scope_exit([&] { ++*done, done->notify_all(); });
-      for (std::size_t i = 0; i < all.size(); ++i) collective(*host, all[i], own[i]);
+      collective(*host);
     });
     return nullptr;
   }
