@@ -63,7 +63,8 @@ void copy_message(Group& group, std::span<const at::Tensor> tensors, c10::Device
 }
 
 /// Without a `way`, each tensor travels from the device that it is on.
-void copy_all(Group& group, std::span<const at::Tensor> given, std::optional<c10::Device> way, BeforeUse before_use) {
+void copy_all(Group& group, std::span<const at::Tensor> given, std::optional<c10::Device> way, std::size_t most_bytes,
+              BeforeUse before_use) {
   if (group.size() == 1) return;
   const auto kind_of = [&](const at::Tensor& tensor) {
     return (static_cast<int>(tensor.scalar_type()) << 8) | static_cast<int>(way.value_or(tensor.device()).type());
@@ -74,16 +75,19 @@ void copy_all(Group& group, std::span<const at::Tensor> given, std::optional<c10
   const auto load_of = [&](const at::Tensor& tensor) {
     return Load{c10::multiply_integers(sizes_in_transit(tensor)) * tensor.itemsize(), kind_of(tensor)};
   };
-  for (const auto message : cut_into_messages(tensors, way ? group.message_bytes() : kHostMessageBytes, load_of))
+  for (const auto message : cut_into_messages(tensors, most_bytes, load_of))
     copy_message(group, message, way.value_or(message[0].device()), before_use);
 }
 
 }  // namespace
 
-void copy_from_rank_zero(Group& group, std::span<const at::Tensor> tensors) { copy_all(group, tensors, {}, {}); }
+void copy_from_rank_zero(Group& group, std::span<const at::Tensor> tensors) {
+  copy_all(group, tensors, {}, kHostMessageBytes, {});
+}
 
-void copy_in_bulk_from_rank_zero(Group& group, std::span<const at::Tensor> tensors, BeforeUse before_use) {
-  copy_all(group, tensors, group.bulk_device(), before_use);
+void copy_in_bulk_from_rank_zero(Group& group, std::span<const at::Tensor> tensors, std::size_t most_bytes,
+                                 BeforeUse before_use) {
+  copy_all(group, tensors, group.bulk_device(), std::min(most_bytes, group.message_bytes()), before_use);
 }
 
 }  // namespace heddle

@@ -79,7 +79,8 @@ std::vector<Parameter> new_parameters(const torch::nn::Module& model) {
 void share_initial_values(Group& world, Spill& spill, std::vector<at::Tensor> values,
                           std::span<const Parameter> parameters) {
   for (const Parameter& parameter : parameters) values.push_back(parameter.tensor);
-  copy_in_bulk_from_rank_zero(world, values, [&](const at::Tensor& tensor) { return spill.use(tensor); });
+  copy_in_bulk_from_rank_zero(world, values, spill.budget_bytes(),
+                              [&](const at::Tensor& tensor) { return spill.use(tensor); });
 }
 
 }  // namespace

@@ -82,6 +82,9 @@ class Slurm : public Launchers {
   void SetUp() override {
     Launchers::SetUp();
     const std::string here = folder();
+    const std::string daemons = tool("TEST_SLURM") + "/sbin/";
+    // Tasks can be bound only to CPUs that exist, so both nodes have this machine's.
+    const std::string hardware = texts_after(" CPUs=", output_of(daemons + "slurmd* -C")).at(0);
     std::ofstream(folder() / "slurm.conf")
         << "ClusterName=test\nSlurmctldHost=node1\nSlurmUser=root\nAuthType=auth/munge\nAuthInfo=socket=" << here
         << "/munge\n"
@@ -91,10 +94,9 @@ class Slurm : public Launchers {
         << "ProctrackType=proctrack/pgid\nTaskPlugin=task/affinity\nSelectType=select/"
            "cons_tres\nSelectTypeParameters=CR_CPU\nMpiDefault=none\nMailProg=/bin/true\n"
         << "SlurmdParameters=config_overrides\nSchedulerParameters=batch_sched_delay=0\n"
-        << "NodeName=node[1-2] CPUs=4\nPartitionName=all Nodes=ALL Default=YES State=UP\n";
+        << "NodeName=node[1-2] CPUs=" << hardware << "\nPartitionName=all Nodes=ALL Default=YES State=UP\n";
     // slurmd insists on such a plugin. This one touches nothing until it is used, which it is not.
     std::ofstream(folder() / "cgroup.conf") << "CgroupPlugin=cgroup/v1\n";
-    const std::string daemons = tool("TEST_SLURM") + "/sbin/";
     output_of(concat(daemons, "mungekey --create --keyfile ", here, "/key"));
     daemons_
         .emplace_back(
@@ -129,7 +131,7 @@ class Slurm : public Launchers {
 };
 
 TEST_F(Slurm, RunsOnOneMachineAndOnTwo) {
-  expect_the_results_of_one_host(output_of(on(1, client("srun --nodes 1 --ntasks 4 " + classifier()))));
+  expect_the_results_of_one_host(output_of(on(1, client("srun --nodes 1 --ntasks 4 --overcommit " + classifier()))));
   expect_the_results_of_one_host(output_of(on(1, client("srun --nodes 2 --ntasks-per-node 2 " + classifier()))));
   EXPECT_THAT(
       output_of(on(1, client("srun --nodes 2 --ntasks 3 --distribution cyclic " + program("heddle") + " doctor"))),
@@ -141,7 +143,7 @@ TEST_F(Slurm, DoesNotDivideTheCpusThatATaskIsBoundTo) {
   const std::vector<int> cpus = platform::allowed_cpus();
   ASSERT_GE(cpus.size(), 2);
   const auto report_with = [&](int first, int second) {
-    return output_of(on(1, client(concat("srun --nodes 1 --ntasks 2 --cpus-per-task 2 --cpu-bind map_cpu:", first, ",",
+    return output_of(on(1, client(concat("srun --nodes 1 --ntasks 2 --exclusive --cpu-bind map_cpu:", first, ",",
                                          second, " ", program("heddle"), " doctor"))));
   };
   EXPECT_THAT(report_with(cpus[0], cpus[1]), AllOf(HasSubstr(" 1 usable"), HasSubstr("threads per rank: 1\n")));

@@ -17,6 +17,8 @@ class Spill {
  public:
   Spill(Group& group, std::size_t budget_bytes) : group_(group), budget_bytes_(budget_bytes) {}
 
+  [[nodiscard]] std::size_t budget_bytes() const { return budget_bytes_; }
+
   void run(const std::function<void()>& work);
   /// Makes `tensor` whole, for use outside of `run`. Returns whether that took the other ranks' parts.
   bool use(const at::Tensor& tensor);
