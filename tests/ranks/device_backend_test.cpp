@@ -195,7 +195,9 @@ TEST(DeviceBackends, SayOnceThatCudnnRepacksAnRnn) {
   auto model = fabric.setup(torch::nn::Sequential(
       torch::nn::Linear(6, 3), torch::nn::Functional([](torch::Tensor input) {
         TORCH_WARN("RNN module weights are not part of single contiguous chunk of memory. This means...");
-        if (input.size(0) == 1) TORCH_WARN("another warning");
+        if (input.size(0) == 1) {
+          TORCH_WARN("another warning");
+        }
         return input;
       })));
   const auto run = [&](int rows) { fabric.backward(model(torch::ones({rows, 6}, fabric.device())).sum()); };
