@@ -39,6 +39,7 @@ if(NOT CMAKE_BUILD_TYPE STREQUAL "Release" OR NOT CMAKE_CXX_FLAGS_RELEASE MATCHE
 endif()
 
 # These use no tensors. They compile faster without LibTorch's headers, and while those are being precompiled.
+heddle_unit(heddle pt2 checkpoint/format/pt2/*.cpp PLAIN)
 heddle_unit(heddle format checkpoint/format/*.cpp PLAIN)
 heddle_unit(heddle os base/*.cpp os/*.cpp PLAIN)
 foreach(folder config cluster launch)
@@ -47,6 +48,7 @@ endforeach()
 
 heddle_unit(heddle comm comm/*.cpp OPTIONS -I${CMAKE_CURRENT_SOURCE_DIR}/comm/gloo_shim)
 heddle_unit(heddle compile step/compile/*.cpp)
+heddle_unit(heddle exported state/exported/*.cpp)
 heddle_unit(heddle passes graph/passes/*.cpp)
 foreach(folder checkpoint compat cpu data device fabric graph logging optim parallel precision state step)
   heddle_unit(heddle ${folder} ${folder}/*.cpp)

@@ -16,6 +16,8 @@ struct SaveOptions {
   std::optional<int> keep_last = {};
   /// Off refuses to save a parameter that holds an infinity or a NaN.
   bool allow_non_finite = false;
+  /// Leaves out the parameters that do not require a gradient, such as the base under an adapter.
+  bool trainable_only = false;
 };
 
 struct LoadOptions {
@@ -23,6 +25,15 @@ struct LoadOptions {
   bool strict = true;
   /// Loads only the entries that the `State` names, and leaves random generators, the loss scale and the log alone.
   bool partial = false;
+  /// Leaves frozen parameters as they are, whether or not the checkpoint has them.
+  bool trainable_only = false;
+};
+
+struct SaveWeightsOptions {
+  /// Leaves out the parameters that do not require a gradient.
+  bool trainable_only = false;
+  /// Turns a name in the model into the file's, or into "" to leave that tensor out.
+  std::function<std::string(const std::string&)> rename = {};
 };
 
 struct WeightsOptions {
@@ -34,6 +45,8 @@ struct WeightsOptions {
   std::function<bool(const std::string&)> transpose = {};
   /// Which model to take from a checkpoint that has several.
   std::string entry = {};
+  /// Leaves frozen parameters as they are, whether or not the file has them.
+  bool trainable_only = false;
 };
 
 /// What a load that was not strict left out.

@@ -6,6 +6,7 @@
 #include <heddle/compiled.h>
 #include <heddle/data_loader.h>
 #include <heddle/deepspeed.h>
+#include <heddle/detail/export_call.h>
 #include <heddle/detail/leaves.h>
 #include <heddle/detail/model_pointer.h>
 #include <heddle/logger.h>
@@ -235,8 +236,20 @@ class Fabric {
 
   /// Writes a model's parameters and buffers to one .safetensors or .pt file that Python reads. Collective.
   template <detail::Model M>
-  void save_weights(const std::filesystem::path& path, const M& model, CallSite site = CallSite::current()) {
-    save_weights_of(path, detail::module_of(model), site);
+  void save_weights(const std::filesystem::path& path, const M& model, const SaveWeightsOptions& options = {},
+                    CallSite site = CallSite::current()) {
+    save_weights_of(path, detail::module_of(model), options, site);
+  }
+  template <detail::Model M, std::convertible_to<CallSite> Site>
+  void save_weights(const std::filesystem::path& path, const M& model, const Site& site) {
+    save_weights(path, model, {}, site);
+  }
+
+  /// Writes the model as a .pt2 file for Python's `torch.export.load`: its weights, and what `forward` does in its
+  /// current mode with arguments of these shapes. `Result` is as for `forward`. Collective.
+  template <class Result = void, class Impl, class... Args>
+  void export_model(const detail::PathAndSite& path, const Module<Impl>& model, const Args&... args) {
+    export_to(path, detail::export_call<Result>(*model.unwrap(), std::tuple<Args...>(args...)));
   }
 
   /// Reads them from safetensors, a Hugging Face index or folder, a file of `torch.save`, or a checkpoint. Collective.
@@ -264,7 +277,9 @@ class Fabric {
   std::shared_ptr<detail::Loader> make_loader(detail::BatchSource source,
                                               const torch::data::DataLoaderOptions& batching, LoaderOptions options,
                                               CallSite site);
-  void save_weights_of(const std::filesystem::path& path, const torch::nn::Module* model, CallSite site);
+  void save_weights_of(const std::filesystem::path& path, const torch::nn::Module* model,
+                       const SaveWeightsOptions& options, CallSite site);
+  void export_to(const detail::PathAndSite& path, const detail::ExportCall& call);
   Mismatches load_weights_of(const std::filesystem::path& path, const torch::nn::Module* model,
                              const WeightsOptions& options, CallSite site);
   void copy_weights_of(const torch::nn::Module* from, const torch::nn::Module* to, CallSite site);

@@ -13,6 +13,7 @@
 #include <heddle/lr.h>
 #include <heddle/memory.h>
 #include <heddle/module.h>
+#include <heddle/nn/exported_module.h>
 #include <heddle/nn/script_module.h>
 #include <heddle/nn/tensor_parallel.h>
 #include <heddle/optimizer.h>

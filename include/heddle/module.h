@@ -2,6 +2,7 @@
 
 #include <heddle/detail/braced_forward.h>
 #include <heddle/detail/forward.h>
+#include <heddle/detail/python_module.h>
 #include <torch/nn/module.h>
 
 #include <concepts>
@@ -15,9 +16,6 @@
 
 namespace heddle {
 namespace detail {
-
-/// As `named_parameters`, but the tied weights of any `ScriptModule` in the model come once.
-torch::OrderedDict<std::string, torch::Tensor> parameters_of(const torch::nn::Module& model, bool recurse);
 
 /// Gives `torch::save` and `torch::load` of a set-up model one short error, in place of a list of every `<<` there is.
 /// These take a base class, so that an operator which the program has written for the model is the better match.
@@ -53,6 +51,9 @@ template <class... Types>
 std::function<bool(const torch::nn::Module&)> units_of() {
   return [](const torch::nn::Module& module) { return (... || (module.as<Types>() != nullptr)); };
 }
+
+/// The same by the names of classes, such as those that an `ExportedModule` has from Python. Namespaces do not count.
+std::function<bool(const torch::nn::Module&)> units_named(std::vector<std::string> class_names);
 
 /// A model that `Fabric::setup` has placed on its device. A handle: copies share the model.
 template <class Impl>

@@ -1,5 +1,6 @@
 #include "compat/operators.h"
 
+#include <ATen/autocast_mode.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/_fused_adam_ops.h>
 #include <ATen/ops/_fused_adamw_ops.h>
@@ -23,12 +24,14 @@
 #include <ATen/ops/index_ops.h>
 #include <ATen/ops/indices_ops.h>
 #include <ATen/ops/instance_norm_ops.h>
+#include <ATen/ops/is_nonzero_ops.h>
 #include <ATen/ops/is_same_size_ops.h>
 #include <ATen/ops/linspace_ops.h>
 #include <ATen/ops/logspace_ops.h>
 #include <ATen/ops/new_empty_ops.h>
 #include <ATen/ops/new_empty_strided_ops.h>
 #include <ATen/ops/normal_ops.h>
+#include <ATen/ops/one_hot_ops.h>
 #include <ATen/ops/ones_ops.h>
 #include <ATen/ops/rand_ops.h>
 #include <ATen/ops/randn_ops.h>
@@ -72,8 +75,28 @@ bool is_batch_norm(const c10::FunctionSchema& schema) { return is_one_of<ops::ba
 bool is_instance_norm(const c10::FunctionSchema& schema) { return is_one_of<ops::instance_norm>(schema); }
 bool is_running_statistic(const c10::Argument& argument) { return argument.name().starts_with("running_"); }
 
+std::optional<std::size_t> mode_position(const c10::FunctionSchema& schema) {
+  if (schema.getNamespace() != "aten") return {};
+  for (const char* name : {"train", "training", "use_input_stats", "dropout_p"}) {
+    if (const auto position = schema.argumentIndexWithName(name)) return *position;
+  }
+  return {};
+}
+
+bool is_autocast_on(c10::Device device) {
+  return at::autocast::is_autocast_available(device.type()) && at::autocast::is_autocast_enabled(device.type());
+}
+
+bool is_autocast(const c10::OperatorHandle& op, c10::Device device) {
+  return op.hasKernelForDispatchKey(at::autocast::get_autocast_dispatch_key_from_device_type(device.type()));
+}
+
 bool is_to_copy(const c10::FunctionSchema& schema) { return is_one_of<ops::_to_copy>(schema); }
 bool is_zero_in_place(const c10::FunctionSchema& schema) { return is_one_of<ops::zero_>(schema); }
+
+bool takes_only_a_shape(const c10::FunctionSchema& schema) {
+  return schema.name().ends_with("_like") || schema.name().starts_with("aten::new_");
+}
 
 bool needs_no_values(const c10::FunctionSchema& schema) {
   // These are views of a sparse tensor's contents, and would only complain of the layout.
@@ -81,8 +104,7 @@ bool needs_no_values(const c10::FunctionSchema& schema) {
   for (const c10::Argument& result : schema.returns()) {
     if (result.alias_info() != nullptr && !is_written(result)) return true;
   }
-  const std::string_view name = schema.name();
-  return name.ends_with("_like") || name.starts_with("aten::new_") ||
+  return takes_only_a_shape(schema) ||
          is_one_of<ops::detach_, ops::requires_grad_, ops::is_same_size, ops::_has_compatible_shallow_copy_type>(
              schema);
 }
@@ -129,11 +151,14 @@ bool is_decided_by_layouts(const c10::OperatorHandle& op, std::span<const c10::I
   return first.is_same(second) || first.sizes() != second.sizes();
 }
 
-bool reads_values_on_the_host(const c10::OperatorHandle& op) { return op.hasTag(at::Tag::data_dependent_output); }
+bool reads_values_on_the_host(const c10::OperatorHandle& op) {
+  return op.hasTag(at::Tag::data_dependent_output) || is_one_of<ops::is_nonzero>(op.schema());
+}
 
 bool has_shape_from_data(const c10::OperatorHandle& op, std::span<const c10::IValue> arguments) {
   if (!op.hasTag(at::Tag::dynamic_output_shape)) return false;
   if (is_one_of<ops::repeat_interleave_Tensor>(op.schema())) return arguments.back().isNone();  // its output_size
+  if (is_one_of<ops::one_hot>(op.schema())) return arguments.back().toInt() < 0;                // its number of classes
   if (!is_one_of<ops::index_Tensor>(op.schema())) return true;
   bool has_mask = false;
   for_each_tensor(arguments[1], [&](const at::Tensor& index) { has_mask = has_mask || index.element_size() == 1; });

@@ -4,6 +4,7 @@
 #include <c10/core/Device.h>
 
 #include <cstddef>
+#include <optional>
 #include <span>
 
 /// The ATen operators that Heddle recognises by name, and the arguments that it finds by name or position.
@@ -14,10 +15,19 @@ bool is_instance_norm(const c10::FunctionSchema& schema);
 /// The normalisation operators update these without saying so in their schemas.
 bool is_running_statistic(const c10::Argument& argument);
 
+/// The argument that `eval()` changes, if it has one: a flag, or attention's rate of dropout.
+std::optional<std::size_t> mode_position(const c10::FunctionSchema& schema);
+
+bool is_autocast_on(c10::Device device);
+/// Whether autocast casts its arguments, on a device where that is on.
+bool is_autocast(const c10::OperatorHandle& op, c10::Device device);
+
 /// `_to_copy(self, dtype, ...)`, in which autocast's casts end.
 bool is_to_copy(const c10::FunctionSchema& schema);
 /// `zero_(self)`, which `zero_grad` may call.
 bool is_zero_in_place(const c10::FunctionSchema& schema);
+/// `zeros_like`, `new_ones` and their kin.
+bool takes_only_a_shape(const c10::FunctionSchema& schema);
 /// Whether it reads only its arguments' shapes and flags. Views count: one that has to copy calls another operator.
 bool needs_no_values(const c10::FunctionSchema& schema);
 

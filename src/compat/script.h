@@ -3,6 +3,7 @@
 #include <ATen/core/ivalue.h>
 #include <torch/csrc/jit/api/module.h>
 
+#include <set>
 #include <string>
 #include <vector>
 
@@ -10,6 +11,12 @@
 namespace heddle {
 
 torch::jit::Module load_script_on_cpu(const std::string& path);
+
+/// False for a file that is no zip archive too.
+bool is_pt2_archive(const std::string& path);
+
+/// Operators such as dropout whose mode is a constant in the script's code, and is that of training.
+std::set<std::string> operators_fixed_in_training(const torch::jit::Module& script);
 
 /// Runs a method operator by operator, as a C++ model runs. The optimiser's fused graphs would escape autocast and
 /// sharding.

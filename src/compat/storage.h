@@ -26,6 +26,9 @@ at::Tensor tensor_on(c10::Storage storage, c10::ScalarType dtype, c10::IntArrayR
 /// Uninitialised.
 c10::Storage storage_on_cpu(std::int64_t bytes);
 
+/// With a size, but no memory yet.
+c10::Storage storage_without_memory(std::size_t bytes);
+
 /// All of a storage, as a vector.
 inline at::Tensor whole_of(const c10::Storage& storage, c10::ScalarType dtype = at::kByte) {
   return tensor_on(storage, dtype, {static_cast<std::int64_t>(storage.nbytes() / c10::elementSize(dtype))}, {1}, 0);
@@ -49,6 +52,10 @@ inline at::Tensor copy_of_wrapped_number(const at::Tensor& number) {
   copy.unsafeGetTensorImpl()->set_wrapped_number(true);
   return copy;
 }
+
+/// These two call no operator, so that no recording sees them.
+at::Tensor wrap_number(const c10::Scalar& number);
+c10::Scalar unwrap_number(const at::Tensor& number);
 
 /// The same memory, without keeping it.
 inline c10::Storage borrow(const c10::Storage& storage) {

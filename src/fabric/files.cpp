@@ -2,6 +2,7 @@
 
 #include "checkpoint/background.h"
 #include "state/checkpoint.h"
+#include "state/exported/export.h"
 #include "state/weights.h"
 
 namespace heddle {
@@ -23,9 +24,14 @@ std::optional<std::filesystem::path> Fabric::newest_checkpoint(const std::filesy
   return find_newest_checkpoint(*runtime_->mesh.world, folder, site);
 }
 
-void Fabric::save_weights_of(const std::filesystem::path& path, const torch::nn::Module* model, CallSite site) {
+void Fabric::save_weights_of(const std::filesystem::path& path, const torch::nn::Module* model,
+                             const SaveWeightsOptions& options, CallSite site) {
   const auto turn = runtime_->take_turn();
-  save_model_weights(*runtime_, path, model, site);
+  save_model_weights(*runtime_, path, model, options, site);
+}
+
+void Fabric::export_to(const detail::PathAndSite& path, const detail::ExportCall& call) {
+  exported::export_model(*runtime_, path.path, call, path.site);
 }
 
 Mismatches Fabric::load_weights_of(const std::filesystem::path& path, const torch::nn::Module* model,

@@ -21,7 +21,8 @@ class Evidence;
 using ValueId = std::int32_t;
 inline constexpr ValueId kNoValue = -1;
 
-/// A tensor that is given to the graph, or that a node returns. Nodes may write to it.
+/// A tensor that is given to the graph, or that a node returns. Nodes may write to it. A number, such as a size that is
+/// not known until the graph runs, is a wrapped number.
 struct Value {
   /// Empty if it is not known until the graph runs.
   std::optional<Layout> layout;
@@ -41,7 +42,8 @@ struct Operand {
 };
 
 struct Argument {
-  enum class Kind : std::uint8_t { kConstant, kTensor, kTensors, kOptionalTensors };
+  /// The last two unwrap their operands. For `kNumbers`, `constant` is an empty list of the right type.
+  enum class Kind : std::uint8_t { kConstant, kTensor, kTensors, kOptionalTensors, kNumber, kNumbers };
 
   Kind kind = Kind::kConstant;
   c10::IValue constant = {};
@@ -108,13 +110,16 @@ struct Node {
 };
 
 struct Graph {
-  std::vector<Value> values;
-  std::vector<ValueId> inputs;
-  std::vector<Node> nodes;
-  std::vector<Operand> outputs;
+  std::vector<Value> values = {};
+  std::vector<ValueId> inputs = {};
+  std::vector<Node> nodes = {};
+  std::vector<Operand> outputs = {};
   /// How many of the inputs are arguments. The rest are captures, no two of which share memory.
   std::size_t arguments = 0;
   std::int64_t arena_bytes = 0;
+  /// Its operators are those that a model calls, as in a .pt2 file, and autograd and autocast see them run. Views have
+  /// nodes, every result of an operator has a place in `results`, and no pass applies.
+  bool is_above_autograd = false;
 
   [[nodiscard]] const Layout& layout_of(const Operand& operand) const {
     return operand.view ? *operand.view : values[operand.value].layout.value();

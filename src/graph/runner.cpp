@@ -25,7 +25,7 @@ class Runner::Frame {
   }
 
   void run(std::size_t first, std::size_t end) {
-    const ThreadKeysGuard below_autograd(kernel_keys());
+    const ThreadKeysGuard keys(graph_.is_above_autograd ? thread_keys() : kernel_keys());
     const at::AutoGradMode restore(callers_grad_mode_);
     for (std::size_t index = first; index < end; index += 1 + graph_.nodes[index].body) {
       const Node& node = graph_.nodes[index];
@@ -70,15 +70,21 @@ class Runner::Frame {
     if (argument.kind == kConstant) return argument.constant;
     if (argument.kind == kTensor) return tensor_of(argument.operands[0]);
     if (argument.kind == kTensors) return list_of<at::Tensor>(argument);
-    return list_of<std::optional<at::Tensor>>(argument);
+    if (argument.kind == kOptionalTensors) return list_of<std::optional<at::Tensor>>(argument);
+    if (argument.kind == kNumber) return unwrap_number(tensor_of(argument.operands[0]));
+    c10::impl::GenericList numbers = argument.constant.toList().copy();
+    for (const Operand& operand : argument.operands) numbers.push_back(unwrap_number(tensor_of(operand)));
+    return numbers;
   }
 
   void release_after(std::size_t index) {
     for (const ValueId value : runner_.dying_[index]) tensors_[value].reset();
   }
 
-  [[noreturn]] static void throw_unexpected(const Node& node, const std::string& result) {
-    throw UsageError(concat("[compile] ", node.op ? node.op->schema().name() : node.routine->name, " gave ", result,
+  [[noreturn]] void throw_unexpected(const Node& node, const std::string& result) const {
+    const std::string& name = node.op ? node.op->schema().name() : node.routine->name;
+    if (graph_.is_above_autograd) throw UsageError(concat(name, " gave ", result, ", unlike in the export."));
+    throw UsageError(concat("[compile] ", name, " gave ", result,
                             ", unlike when it was recorded, so it depends on data. Call it outside the function."));
   }
 
@@ -98,11 +104,13 @@ class Runner::Frame {
     const Node& node = graph_.nodes[index];
     for (const Argument& argument : node.arguments) stack_.push_back(boxed(argument));
     release_after(index);
-    at::GradMode::set_enabled(node.grad_mode);
+    if (!graph_.is_above_autograd) at::GradMode::set_enabled(node.grad_mode);
     node.op->callBoxed(stack_);  // NOLINT(bugprone-unchecked-optional-access)
     std::size_t tensors = 0;
     std::size_t numbers = 0;
-    for (const c10::IValue& returned : stack_) {
+    for (c10::IValue& returned : stack_) {
+      if (graph_.is_above_autograd && !returned.isTensor() && !returned.isList())
+        returned = returned.isScalar() ? wrap_number(returned.toScalar()) : at::Tensor();
       if (returned.isScalar() && returned != node.numbers[numbers++]) throw_unexpected(node, concat(returned));
       for_each_result(returned, [&](const at::Tensor& result) {
         if (tensors == node.results.size()) throw_unexpected(node, "more tensors");

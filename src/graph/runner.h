@@ -7,7 +7,7 @@
 
 namespace heddle::graph {
 
-/// Runs a graph below autograd and autocast, and frees each value after its last use.
+/// Runs a graph, below autograd and autocast unless it says otherwise, and frees each value after its last use.
 class Runner {
  public:
   explicit Runner(Graph graph);

@@ -1,33 +1,9 @@
 #include <heddle/error.h>
-#include <heddle/module.h>
 #include <heddle/nn/script_module.h>
-
-#include <unordered_set>
 
 #include "base/exception_text.h"
 #include "base/text.h"
 #include "compat/script.h"
-#include "compat/tensor.h"
-
-namespace heddle {
-
-torch::OrderedDict<std::string, torch::Tensor> detail::parameters_of(const torch::nn::Module& model, bool recurse) {
-  std::unordered_set<TensorId> of_scripts;
-  model.apply([&](const torch::nn::Module& part) {
-    if (dynamic_cast<const nn::ScriptModule*>(&part) == nullptr) return;
-    for (const torch::Tensor& parameter : part.parameters()) of_scripts.insert(identity_of(parameter));
-  });
-  if (of_scripts.empty()) return model.named_parameters(recurse);
-  torch::OrderedDict<std::string, torch::Tensor> listed;
-  std::unordered_set<TensorId> seen;
-  for (const auto& parameter : model.named_parameters(recurse)) {
-    TensorId identity = identity_of(*parameter);
-    if (!of_scripts.contains(identity) || seen.insert(identity).second) listed.insert(parameter.key(), *parameter);
-  }
-  return listed;
-}
-
-}  // namespace heddle
 
 namespace heddle::nn {
 namespace {
@@ -35,6 +11,10 @@ namespace {
 torch::jit::Module read_script(const std::filesystem::path& path) try {
   return load_script_on_cpu(path.string());
 } catch (...) {
+  if (is_pt2_archive(path.string())) {
+    throw CheckpointError(concat("[ScriptModule] ", path.string(), " is a .pt2 archive of torch.export, not ",
+                                 "TorchScript. Read it with heddle::nn::ExportedModule."));
+  }
   throw CheckpointError(concat("[ScriptModule] Cannot read ", path.string(), ": ", text_of(std::current_exception()),
                                "\nIt must come from torch.jit.save. For a file of weights, use fabric.load_weights."));
 }
@@ -62,7 +42,7 @@ class Part final : public torch::nn::Module {
 
 ScriptModule::ScriptModule(const std::filesystem::path& path) : ScriptModule(read_script(path)) {}
 
-ScriptModule::ScriptModule(const torch::jit::Module& script) : torch::nn::Module("ScriptModule"), script_(script) {
+ScriptModule::ScriptModule(const torch::jit::Module& script) : PythonModule("ScriptModule"), script_(script) {
   if (!script_.hasattr("training")) {
     throw UsageError("[ScriptModule] A frozen module has no parameters to train. Export it without torch.jit.freeze.");
   }
@@ -79,15 +59,15 @@ void ScriptModule::mirror(const torch::jit::Module& from, torch::nn::Module& to)
     mirror(child.value, *to.register_module(child.name, std::make_shared<Part>(child.value)));
 }
 
-std::vector<torch::Tensor> ScriptModule::parameters(bool recurse) const { return named_parameters(recurse).values(); }
-
-torch::OrderedDict<std::string, torch::Tensor> ScriptModule::named_parameters(bool recurse) const {
-  return detail::parameters_of(*this, recurse);
-}
-
 void ScriptModule::train(bool on) {
   script_.train(on);
   torch::nn::Module::train(on);
+  if (on || std::exchange(has_checked_eval_, true)) return;
+  if (const auto frozen = operators_fixed_in_training(script_); !frozen.empty()) {
+    notice(concat("[ScriptModule] eval() cannot reach ", join(frozen),
+                  ", which the script has fixed in training mode, ",
+                  "as torch.jit.trace does. Use torch.export and heddle::nn::ExportedModule, or torch.jit.script."));
+  }
 }
 
 c10::IValue ScriptModule::invoke(const std::string& method, std::vector<c10::IValue> inputs) {

@@ -1,10 +1,14 @@
 #include "parallel/grouping.h"
 
 #include <heddle/error.h>
+#include <heddle/module.h>
 
+#include <algorithm>
 #include <map>
 #include <ranges>
 #include <tuple>
+
+#include "base/class_name.h"
 #include "compat/tensor.h"
 
 namespace heddle {
@@ -21,6 +25,12 @@ void assign_units(const torch::nn::Module& module, const torch::nn::Module* unit
 }
 
 }  // namespace
+
+std::function<bool(const torch::nn::Module&)> units_named(std::vector<std::string> class_names) {
+  return [names = std::move(class_names)](const torch::nn::Module& module) {
+    return std::ranges::any_of(names, [&](const std::string& name) { return is_class_named(module.name(), name); });
+  };
+}
 
 std::vector<std::vector<Parameter>> group_into_buckets(std::vector<Parameter> parameters,
                                                        const torch::nn::Module& model, const Grouping& grouping) {

@@ -16,6 +16,8 @@ class Archive {
   /// For a tensor that a load must make itself, if it was saved from an accelerator.
   c10::Device device = c10::kCPU;
   Mode mode = Mode::kSave;
+  /// Frozen parameters are passed over.
+  bool trainable_only = false;
   /// How the job divides its state, in words.
   std::string layout;
   /// For rank 0 to print.
@@ -27,6 +29,8 @@ class Archive {
   virtual bool tensor(const std::string& key, const checkpoint::LocalShard& shard) = 0;
   /// Says that `key` is one more name of what `tensor` has been given as `first_key`.
   virtual void alias(const std::string& key, const std::string& first_key) = 0;
+  /// Says that the file may have `key` or not.
+  virtual void pass_over(const std::string& /*key*/) {}
   virtual void note_model(const std::string& /*key*/) {}
   virtual void note_misfit(const std::string& key, const std::string& difference) = 0;
   /// In the file, or saved so far.

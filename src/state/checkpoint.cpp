@@ -48,7 +48,7 @@ void save_checkpoint(detail::Runtime& job, const std::filesystem::path& path, co
   if (options.keep_last.value_or(1) < 1) throw UsageError("[save] keep_last must be at least 1.");
   Group& world = *job.mesh.world;
   world.agree({concat("save of {", join(detail::names_in(state)), "} to ", path,
-                      options.background ? " in the background" : ""),
+                      options.background ? " in the background" : "", options.trainable_only ? ", trainable only" : ""),
                site});
   checkpoint::finish_background_saves();
 
@@ -59,6 +59,7 @@ void save_checkpoint(detail::Runtime& job, const std::filesystem::path& path, co
   std::filesystem::path target;
   checkpoint::Snapshot snapshot;
   describe_job(snapshot, job);
+  snapshot.trainable_only = options.trainable_only;
   run_on_all_ranks(world, call, [&] {
     job.journal.flush();
     target = checkpoint::resolved(path);
@@ -90,6 +91,7 @@ Mismatches load_checkpoint(detail::Runtime& job, const std::filesystem::path& pa
   const bool same_ranks = manifest.world_size == world.size() && manifest.tensor_parallel == job.mesh.tensor->size();
   checkpoint::Restore restore(checkpoint::source_of(path, manifest, same_ranks ? world.rank() : 0));
   describe_job(restore, job);
+  restore.trainable_only = options.trainable_only;
   const auto walk = [&] {
     detail::transfer_state(restore, "", state);
     if (!options.partial) transfer_job_state(restore, job, same_ranks);
@@ -104,9 +106,10 @@ Mismatches load_checkpoint(detail::Runtime& job, const std::filesystem::path& pa
     walk();
     mismatches = restore.mismatches(is_wanted);
     if (!options.strict) return;
-    checkpoint::require_no_mismatches(mismatches, path,
-                                      "To load only the entries that the State names, pass {.partial = true}. To load "
-                                      "whatever fits, {.strict = false}.");
+    checkpoint::require_no_mismatches(
+        mismatches, path,
+        "To load only the entries that the State names, pass {.partial = true}. To leave "
+        "frozen parameters alone, {.trainable_only = true}. To load whatever fits, {.strict = false}.");
   });
   restore.mode = detail::Archive::Mode::kAssign;
   run_on_all_ranks(world, {"load, which had begun to change the state", site}, walk);

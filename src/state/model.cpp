@@ -38,6 +38,10 @@ void transfer_model(Archive& archive, const std::string& key, const torch::nn::M
         concat("[checkpoint] The model ", key, key.empty() ? "" : " ", "is empty: its holder or pointer is null."));
   archive.note_model(key);
   for (const auto& [tensor, is_parameter, keys] : tensors_of(*model, key.empty() ? "" : key + '/')) {
+    if (archive.trainable_only && is_parameter && !tensor.requires_grad()) {
+      for (const std::string& name : keys) archive.pass_over(name);
+      continue;
+    }
     // A file may have a tied weight under any one of its names.
     const auto stored =
         std::ranges::find_if(keys, [&](const auto& name) { return archive.find_tensor(name) != nullptr; });

@@ -24,6 +24,7 @@ class Restore final : public detail::Archive {
   bool scalar(const std::string& key, Scalar& value, bool shared) override;
   bool tensor(const std::string& key, const LocalShard& shard) override;
   void alias(const std::string& key, const std::string& first_key) override;
+  void pass_over(const std::string& key) override { note_asked(key); }
   void note_misfit(const std::string& key, const std::string& difference) override;
 
   [[nodiscard]] const StoredTensor* find_tensor(const std::string& key) const override;

@@ -13,6 +13,7 @@
 #include "checkpoint/weights_writer.h"
 #include "checkpoint/whole_tensors.h"
 #include "state/parameter_shard.h"
+#include "state/rank_zero_file.h"
 #include "state/restore.h"
 #include "state/snapshot.h"
 
@@ -22,9 +23,22 @@ namespace {
 using checkpoint::LocalShard;
 using checkpoint::run_on_all_ranks;
 
+std::map<std::string, LocalShard> renamed(std::map<std::string, LocalShard> shards, const SaveWeightsOptions& options) {
+  if (!options.rename) return shards;
+  std::map<std::string, LocalShard> in_file;
+  for (auto& [name, shard] : shards) {
+    const std::string new_name = options.rename(name);
+    if (!new_name.empty() && !in_file.emplace(new_name, std::move(shard)).second)
+      throw UsageError(
+          concat("[save_weights] rename calls \"", name, "\" and another tensor both \"", new_name, "\"."));
+  }
+  return in_file;
+}
+
 /// A tied weight comes under each of its names, as in Python's state dicts.
-std::map<std::string, LocalShard> shards_of(const torch::nn::Module* model) {
+std::map<std::string, LocalShard> shards_of(const torch::nn::Module* model, bool trainable_only = false) {
   checkpoint::Snapshot snapshot;
+  snapshot.trainable_only = trainable_only;
   detail::transfer_model(snapshot, "", model);
   std::map<std::string, LocalShard> shards(snapshot.tensors().begin(), snapshot.tensors().end());
   for (const auto& [name, first_name] : snapshot.aliases()) shards.emplace(name, shards.at(first_name));
@@ -59,43 +73,21 @@ void require_same_tensors(const std::map<std::string, LocalShard>& from, const s
 }  // namespace
 
 void save_model_weights(detail::Runtime& job, const std::filesystem::path& path, const torch::nn::Module* model,
-                        CallSite site) {
-  const Mesh& mesh = job.mesh;
+                        const SaveWeightsOptions& options, CallSite site) {
   const Call call{"save_weights", site};
-  const auto shards = shards_of(model);
-  mesh.world->agree({concat("save_weights of ", shards.size(), " tensors to ", path), site});
-  job.verdict.settle();
-  job.replicas.before_save(site);
+  const auto shards = renamed(shards_of(model, options.trainable_only), options);
+  job.mesh.world->agree({concat("save_weights of ", shards.size(), " tensors to ", path), site});
   std::vector<checkpoint::TensorHeading> headings;
   headings.reserve(shards.size());
   for (const auto& [name, shard] : shards) headings.push_back({name, checkpoint::dtype_of(shard.dtype), shard.shape});
   checkpoint::sort_for_writing(headings);
 
-  std::vector<const LocalShard*> in_order;
+  std::vector<NamedShard> in_order;
   in_order.reserve(headings.size());
-  for (const checkpoint::TensorHeading& heading : headings) in_order.push_back(&shards.at(heading.name));
-  checkpoint::WholeTensors wholes(mesh, std::move(in_order), call);
-  std::exception_ptr failure;
-  try {
-    const auto checked_values = [&, replaces =
-                                        mesh.world->rank() == 0 && std::filesystem::exists(path)](std::size_t index) {
-      at::Tensor values = checkpoint::packed(wholes.next());
-      const std::string& name = headings[index].name;
-      if (replaces && !passes_check(checkpoint::bytes_of(values), values.scalar_type(), shards.at(name).value_check)) {
-        throw CheckpointError(
-            concat("\"", name, "\" holds an infinity or a NaN, so ", path.string(), " was not replaced."));
-      }
-      return values;
-    };
-    if (mesh.world->rank() == 0) checkpoint::write_weights(checkpoint::resolved(path), headings, checked_values);
-  } catch (const CommunicationError&) {
-    throw;
-  } catch (...) {
-    failure = std::current_exception();
-  }
-  while (wholes.has_more()) wholes.next();  // the other ranks, and a rank 0 that failed
-  run_on_all_ranks(*mesh.world, call, [&] {
-    if (failure) std::rethrow_exception(failure);
+  for (const checkpoint::TensorHeading& heading : headings)
+    in_order.emplace_back(heading.name, shards.at(heading.name));
+  write_on_rank_zero(job, path, in_order, call, [&](const checkpoint::TensorValues& values) {
+    checkpoint::write_weights(checkpoint::resolved(path), headings, values);
   });
 }
 
@@ -118,7 +110,8 @@ Mismatches load_model_weights(Group& world, const std::filesystem::path& path, c
       notice(concat("[load_weights] In ", path.string(), ", ", weights.choice, ". To choose, set .entry."));
     }
     checkpoint::rename_and_transpose(weights.source.contents.tensors, options);
-    detail::transfer_model(restore.emplace(std::move(weights.source)), "", model);
+    restore.emplace(std::move(weights.source)).trainable_only = options.trainable_only;
+    detail::transfer_model(*restore, "", model);
     mismatches = restore->mismatches([](const std::string&) { return true; });
     if (!options.strict) return;
     checkpoint::require_no_mismatches(mismatches, path,

@@ -7,6 +7,8 @@
 
 #include "checkpoint/format/manifest.h"
 #include "checkpoint/format/pack.h"
+#include "checkpoint/format/pt2/archive.h"
+#include "checkpoint/format/pt2/input_rules.h"
 #include "checkpoint/format/safetensors.h"
 #include "checkpoint/format/torch_archive.h"
 #include "logging/csv_line.h"
@@ -70,6 +72,32 @@ void fuzz_torch_archive(std::string_view file) {
   }
 }
 
+/// On its own, for the same reason.
+void fuzz_pt2_program(std::string_view json) {
+  const pt2::Program program = pt2::parse_program(json);
+  const pt2::InputRules rules(program);
+  for (const std::int64_t size : {0, 4, 9}) {
+    std::vector<Shape> shapes;
+    for (const pt2::ArgumentLeaf& leaf : rules.leaves())
+      shapes.emplace_back(leaf.form ? leaf.form->sizes.size() : 0, size);
+    std::ignore = rules.problem_with(shapes);
+  }
+}
+
+void fuzz_pt2_formula(std::string_view text) {
+  const std::vector<std::optional<std::int64_t>> values = {std::int64_t{1} << 40};
+  std::ignore = pt2::Expression(text, [](const pt2::Variable&) { return 0; }).evaluate(values);
+}
+
+void fuzz_pt2_archive(std::string_view file) {
+  for (const auto& weight : pt2::read_archive(source_of(file)).weights) {
+    if (!weight) continue;
+    const std::uint64_t start = weight->record.range.start + (weight->offset * weight->dtype->bytes);
+    require_inside({0, start, {}, weight->shape, weight->strides}, *weight->dtype, weight->record.range.end);
+    require_intact(source_of(file), weight->record);
+  }
+}
+
 void fuzz_manifest(std::string_view text) {
   // A mutation breaks the checksum, so what is left is written again with a right one.
   try {
@@ -112,6 +140,9 @@ extern "C" int LLVMFuzzerTestOneInput(const char* data, std::size_t size) {
                                                                        {"manifest", fuzz_manifest},
                                                                        {"pack", fuzz_pack},
                                                                        {"pickle", fuzz_pickle},
+                                                                       {"pt2_archive", fuzz_pt2_archive},
+                                                                       {"pt2_formula", fuzz_pt2_formula},
+                                                                       {"pt2_program", fuzz_pt2_program},
                                                                        {"safetensors", fuzz_safetensors},
                                                                        {"shard_index", fuzz_shard_index},
                                                                        {"torch_archive", fuzz_torch_archive}};

@@ -1,7 +1,7 @@
 #pragma once
 
+#include <heddle/detail/python_module.h>
 #include <torch/csrc/jit/api/module.h>
-#include <torch/nn/module.h>
 
 #include <filesystem>
 #include <string>
@@ -12,8 +12,8 @@
 namespace heddle::nn {
 
 /// A TorchScript module as a `torch::nn::Module`, so that `Fabric::setup` takes it. Its parameters and buffers keep
-/// Python's names.
-class ScriptModule : public torch::nn::Module {
+/// Python's names, and `parameters()` lists tied weights once.
+class ScriptModule : public detail::PythonModule {
  public:
   /// Reads what `torch.jit.save` wrote. The file is a program: load only one that you trust.
   explicit ScriptModule(const std::filesystem::path& path);
@@ -34,11 +34,6 @@ class ScriptModule : public torch::nn::Module {
     return invoke(method, std::move(inputs)).template to<Result>();
   }
 
-  // NOLINTBEGIN(bugprone-derived-method-shadowing-base-method): LibTorch's are not virtual
-  /// These list tied weights once, as Python does, so that an optimizer steps them once.
-  [[nodiscard]] std::vector<torch::Tensor> parameters(bool recurse = true) const;
-  [[nodiscard]] torch::OrderedDict<std::string, torch::Tensor> named_parameters(bool recurse = true) const;
-  // NOLINTEND(bugprone-derived-method-shadowing-base-method)
   void train(bool on = true) override;
 
  private:
@@ -53,6 +48,7 @@ class ScriptModule : public torch::nn::Module {
 
   torch::jit::Module script_;
   std::vector<Buffer> script_buffers_;
+  bool has_checked_eval_ = false;
 };
 
 }  // namespace heddle::nn

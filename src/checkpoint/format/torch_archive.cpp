@@ -22,6 +22,7 @@ TorchArchive::TorchArchive(ByteSource source) : source_(std::move(source)) {
     return;
   }
   const ZipDirectory& zip = zip_.emplace(source_);
+  if (zip.contains("archive_format")) throw CheckpointError("it is a .pt2, which heddle::nn::ExportedModule reads");
   if (!zip.contains("data.pkl")) malformed("it is a zip archive, but has no data.pkl as one of torch.save does");
   if (zip.contains("byteorder") && first_bytes(source_, zip.locate("byteorder").range) != "little") {
     throw CheckpointError("it is big-endian. In Python, load it and save it again");

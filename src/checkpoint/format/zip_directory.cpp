@@ -100,7 +100,7 @@ Record ZipDirectory::locate(const std::string& name) const {
   if (found == entries_.end()) malformed("it has no record \"", name, "\"");
   const Entry& entry = found->second;
   if (entry.compressed) {
-    throw CheckpointError("it has been compressed since torch.save wrote it. In Python, load it and save it again");
+    throw CheckpointError("it has been compressed since PyTorch wrote it. In Python, load it and save it again");
   }
   const std::string header = read_header(source_, entry.header_position, kRecordHeaderBytes, kRecordSignature);
   const std::uint64_t start = entry.header_position + kRecordHeaderBytes + number_at<std::uint16_t>(header, 26) +

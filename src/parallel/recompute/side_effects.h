@@ -17,6 +17,8 @@ class SideEffects {
   void record(const std::function<void()>& call);
   /// Runs `call` from the earlier values, then puts the current ones back.
   void repeat(const std::function<void()>& call) const;
+  /// Puts the earlier values back.
+  void restore() const;
   /// Whether a weight that the call read has changed since, which no repeat can undo.
   [[nodiscard]] bool weights_have_changed() const;
 
@@ -33,7 +35,6 @@ class SideEffects {
   };
 
   [[nodiscard]] SideEffects current() const;
-  void restore() const;
 
   std::vector<Draws> draws_;
   std::vector<Write> writes_;

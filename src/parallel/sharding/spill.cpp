@@ -1,6 +1,7 @@
 #include "parallel/sharding/spill.h"
 
 #include <ATen/ops/empty.h>
+#include <c10/util/ScopeExit.h>
 
 #include <algorithm>
 #include <cstring>
@@ -10,11 +11,15 @@
 #include "base/text.h"
 #include "compat/operator_watch.h"
 #include "compat/released_storage.h"
+#include "compat/storage.h"
+#include "compat/tensor.h"
 
 namespace heddle {
 namespace {
 
 constexpr std::size_t kWorthSpillingBytes = std::size_t{16} << 10;
+
+thread_local Spill* running_spill = nullptr;
 
 /// In an order that is the same on every rank, which addresses are not.
 template <class Entries>
@@ -65,7 +70,23 @@ class Spill::Watch final : public OperatorWatch {
 void Spill::run(const std::function<void()>& work) {
   if (group_.size() == 1) return work();
   const Watch watch(*this);
+  const auto leave = c10::make_scope_exit([outer = std::exchange(running_spill, this)] { running_spill = outer; });
   work();
+}
+
+c10::Storage Spill::load(const Origin& origin) {
+  Spill* const spill = running_spill;
+  if (spill == nullptr || origin.bytes < std::min(kWorthSpillingBytes, spill->budget_bytes_)) {
+    c10::Storage storage = storage_on_cpu(static_cast<std::int64_t>(origin.bytes));
+    origin.read(0, storage.mutable_data(), origin.bytes);
+    origin.verify(storage.data());
+    return storage;
+  }
+  c10::Storage storage = storage_without_memory(origin.bytes);
+  Entry entry{storage.getWeakStorageImpl(), ++spill->clock_, {}, origin.verify};
+  spill->keep_part(entry, origin.read);
+  spill->entries_.emplace(storage_of(storage), std::move(entry));
+  return storage;
 }
 
 bool Spill::use(const at::Tensor& tensor) {
@@ -112,12 +133,17 @@ void Spill::enforce_budget(std::uint64_t keep_from) {
 }
 
 void Spill::spill(Entry& entry) {
+  const auto* whole = static_cast<const std::byte*>(entry.storage.lock()->data());
+  keep_part(entry,
+            [whole](std::size_t start, void* into, std::size_t count) { std::memcpy(into, whole + start, count); });
+}
+
+void Spill::keep_part(Entry& entry, const decltype(Origin::read)& read) {
   const auto storage = entry.storage.lock();
   const std::size_t each = (storage->nbytes() + group_.size() - 1) / group_.size();
   const std::size_t start = std::min(each * group_.rank(), storage->nbytes());
-  entry.part = at::empty({static_cast<std::int64_t>(each)}, at::kByte);
-  std::memcpy(entry.part.data_ptr(), static_cast<const std::byte*>(storage->data()) + start,
-              std::min(each, storage->nbytes() - start));
+  entry.part = empty_on_cpu({static_cast<std::int64_t>(each)}, at::kByte);
+  read(start, entry.part.data_ptr(), std::min(each, storage->nbytes() - start));
   release_storage(*storage,
                   "[setup] While a model is built in shards, only its most recently used tensors have an address. "
                   "Fill a tensor right after making it, or through tensor operations such as copy_.");
@@ -130,6 +156,7 @@ void Spill::restore(Entry& entry) {
       at::empty({entry.part.numel() * group_.size()}, at::device(group_.bulk_device()).dtype(at::kByte));
   group_.all_gather(whole, std::exchange(entry.part, {}));
   refill_storage(*storage, whole.cpu());
+  if (entry.verify) std::exchange(entry.verify, {})(storage->data());
 }
 
 }  // namespace heddle

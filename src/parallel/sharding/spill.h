@@ -25,6 +25,16 @@ class Spill {
   /// Makes whole whatever is still alive, such as buffers.
   void restore_all();
 
+  /// Bytes that every rank can read for itself, as from a file.
+  struct Origin {
+    std::size_t bytes;
+    std::function<void(std::size_t start, void* into, std::size_t count)> read;
+    /// Is given all of them, when they first come together. It may be called after `load` has returned.
+    std::function<void(const void*)> verify;
+  };
+  /// A storage with those bytes. If they are many, and this thread is in `run`, each rank reads only its part.
+  static c10::Storage load(const Origin& origin);
+
  private:
   class Watch;
 
@@ -32,12 +42,15 @@ class Spill {
     c10::weak_intrusive_ptr<c10::StorageImpl> storage;
     std::uint64_t last_use = 0;
     at::Tensor part = {};  // defined while spilled
+    std::function<void(const void*)> verify = {};
   };
 
   bool touch(const at::Tensor& tensor);
   bool track(const at::Tensor& tensor);
   void restore(Entry& entry);
   void spill(Entry& entry);
+  /// Has `read` fill this rank's part, and takes the storage's memory away.
+  void keep_part(Entry& entry, const decltype(Origin::read)& read);
   /// Spills entries last used before `keep_from` until the rest fits the budget.
   void enforce_budget(std::uint64_t keep_from);
 
