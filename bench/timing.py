@@ -39,9 +39,9 @@ SCHEDULES = {
 }
 
 
-def peak_rss_mb() -> float:
+def peak_rss_mb(process: int | str = "self") -> float:
     """Not getrusage: its figure includes the peak of the process that started this one."""
-    words = Path("/proc/self/status").read_text().split()
+    words = Path(f"/proc/{process}/status").read_text().split()
     return int(words[words.index("VmHWM:") + 1]) * 1024 / 1e6
 
 

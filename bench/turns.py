@@ -4,6 +4,7 @@ import os
 import random
 import signal
 import subprocess
+from collections.abc import Callable
 
 from measure import BenchError
 
@@ -17,8 +18,13 @@ def time_of_turn(process: subprocess.Popen[str]) -> float:
     return float(line)
 
 
-def take_turns(commands: dict[str, list[str]], turns: int) -> dict[str, list[float]]:
-    """Each command must print a time and stop itself, whenever it is started or continued. Its first turn warms up."""
+def take_turns(
+    commands: dict[str, list[str]], turns: int, at_end: Callable[[str, int], None] | None = None
+) -> dict[str, list[float]]:
+    """Each command must print a time and stop itself, whenever it is started or continued. Its first turn warms up.
+
+    `at_end` is given each command's name and process id after the last turn.
+    """
     processes: dict[str, subprocess.Popen[str]] = {}
     times: dict[str, list[float]] = {name: [] for name in commands}
     order = random.Random(0)
@@ -30,6 +36,9 @@ def take_turns(commands: dict[str, list[str]], turns: int) -> dict[str, list[flo
             for name in order.sample(list(commands), len(commands)):
                 os.kill(processes[name].pid, signal.SIGCONT)
                 times[name].append(time_of_turn(processes[name]))
+        if at_end:
+            for name, process in processes.items():
+                at_end(name, process.pid)
     finally:
         for process in processes.values():
             process.kill()

@@ -19,6 +19,14 @@ bench() {
     need ip "Install iproute2."
     script=hosts.py
     shift
+  elif [[ ${1:-} == lora ]]; then
+    local model folder
+    build heddle_bench lora_bench
+    prefix=$(hugging_face_environment)
+    export PYTHONDONTWRITEBYTECODE=1
+    export_language_model "$prefix/bin/python"
+    exec "$prefix/bin/python" "$root/bench/lora.py" --binary "$build_dir/bin/heddle_bench" --model "$model" \
+      --folder "$folder" "${@:2}"
   elif [[ ${1:-} == checkpoints ]]; then
     build checkpoint_bench
     exec "$build_dir/bin/checkpoint_bench" "${@:2}"

@@ -3,13 +3,13 @@
 
 test_interop() {
   local prefix
-  build interop_driver heddle_cli gpt iris
+  build interop_driver exported_driver heddle_cli finetune gan gpt iris
   # timm needs torchvision, which conda-forge has only for an older PyTorch. Files are the same under both.
   if [[ $(installer) == pip ]]; then
-    prefix=$(environment interop torch==2.13.0 lightning==2.6.6 timm transformers safetensors pytest xxhash \
+    prefix=$(environment interop torch==2.13.0 lightning==2.6.6 timm transformers peft safetensors pytest xxhash \
       tensorboard)
   else
-    prefix=$(environment interop pytorch=2.13.0 python=3.12 lightning=2.6.6 timm transformers safetensors pytest \
+    prefix=$(environment interop pytorch=2.13.0 python=3.12 lightning=2.6.6 timm transformers peft safetensors pytest \
       python-xxhash pip)
     # conda-forge's TensorBoard needs another protobuf than that PyTorch.
     "$prefix/bin/python" -m pip install --quiet --root-user-action=ignore 'tensorboard==2.20.*' 'setuptools<81'

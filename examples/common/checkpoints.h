@@ -13,6 +13,7 @@ namespace examples {
 struct Checkpoints {
   std::filesystem::path folder;
   int64_t every = 100;
+  bool trainable_only = false;
 
   void add_flags(CLI::App& app) {
     app.add_option("--checkpoints", folder, "Save to this folder, and resume from its newest checkpoint");
@@ -24,7 +25,7 @@ struct Checkpoints {
   void resume(heddle::Fabric& fabric, const heddle::State& state) const {
     if (folder.empty()) return;
     if (const auto newest = fabric.newest_checkpoint(folder)) {
-      fabric.load(*newest, state);
+      fabric.load(*newest, state, {.trainable_only = trainable_only});
       fabric.out() << "resumed from " << newest->string() << std::endl;
     }
   }
@@ -34,7 +35,8 @@ struct Checkpoints {
     if (folder.empty()) return true;
     const bool stops = fabric.should_stop();
     const auto path = [&] { return folder / ("step-" + std::to_string(step)); };
-    if (stops || step % every == 0) fabric.save(path(), state, {.background = !stops, .keep_last = 2});
+    if (stops || step % every == 0)
+      fabric.save(path(), state, {.background = !stops, .keep_last = 2, .trainable_only = trainable_only});
     if (stops) fabric.out() << "stopped, and saved to " << path().string() << std::endl;
     return !stops;
   }

@@ -1,4 +1,4 @@
-"""Runs this build's programs."""
+"""Runs this build's programs, and compares what they computed."""
 
 import os
 import subprocess
@@ -13,3 +13,10 @@ def run(program, *arguments, **options):
     result = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, timeout=900)
     assert result.returncode == 0, result.stderr
     return result.stdout
+
+
+def assert_within(actual, expected, bound):
+    difference = (actual - expected).abs().max().item()
+    print(f"largest difference {difference:.1e}")
+    assert actual.shape == expected.shape
+    assert difference <= bound

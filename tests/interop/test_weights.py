@@ -15,7 +15,7 @@ import torch.distributed.checkpoint
 import transformers
 import xxhash
 from huggingface_hub import hf_hub_download
-from programs import run
+from programs import assert_within, run
 from safetensors.torch import load_file, save_file
 
 FIXTURE = Path(__file__).parents[1] / "checkpoint/fixtures/format-1"
@@ -27,13 +27,6 @@ def heddle_logits(task, weights, inputs, folder, **options):
     save_file({"input": inputs}, folder / "input.safetensors")
     run("interop_driver", task, weights, folder / "input.safetensors", folder / "logits.safetensors", **options)
     return load_file(folder / "logits.safetensors")["logits"]
-
-
-def assert_within(actual, expected, bound):
-    difference = (actual - expected).abs().max().item()
-    print(f"largest difference {difference:.1e}")
-    assert actual.shape == expected.shape
-    assert difference <= bound
 
 
 @pytest.fixture
