@@ -142,6 +142,13 @@ class Fabric {
   torch::Tensor clip_gradients(torch::optim::Optimizer& optimizer, const ClipOptions& options,
                                CallSite site = CallSite::current());
 
+  /// The 2-norm of each parameter's whole gradient, by name, for those that have one. Collective.
+  template <detail::Model M>
+  [[nodiscard]] torch::OrderedDict<std::string, torch::Tensor> gradient_norms(
+      const M& model, CallSite site = CallSite::current()) const {
+    return gradient_norms_of(detail::module_of(model), site);
+  }
+
   /// Returns a callable that records `function`'s operators into a plan, and then runs that in its place. Arguments
   /// and the result must be tensor trees. Numbers and branches that it captures are fixed, so pass what changes.
   template <class Function>
@@ -181,6 +188,10 @@ class Fabric {
   /// Stacks the ranks' tensors as `[world_size, ...]`, without a gradient. Collective, from the same call site.
   [[nodiscard]] torch::Tensor all_gather(const torch::Tensor& tensor, CallSite site = CallSite::current()) const;
 
+  /// Joins the data ranks' tensors along dimension 0, whose sizes may differ. A loss that every rank computes on the
+  /// result gives the gradient of one process. Collective, from the same call site, and again in backward.
+  [[nodiscard]] torch::Tensor all_gather_rows(const torch::Tensor& rows, CallSite site = CallSite::current()) const;
+
   /// Joins what the ranks made of their batches in the loader's last pass, one row for each sample, and returns the
   /// rows in the dataset's order, each once, without a gradient. Collective, if the loader is sharded.
   template <class Batch>
@@ -213,6 +224,13 @@ class Fabric {
   void log(const std::string& name, const Metric& value, std::optional<std::int64_t> step = {}) const;
   /// The same for several values, as one row.
   void log_dict(const std::map<std::string, Metric>& metrics, std::optional<std::int64_t> step = {}) const;
+  /// Hands rank 0's image to the loggers: `[H, W]`, `[C, H, W]`, or a batch `[N, C, H, W]` that is laid out as a grid.
+  /// It has 1, 3 or 4 channels, of bytes or of floats from 0 to 1.
+  void log_image(const std::string& name, const torch::Tensor& image, std::optional<std::int64_t> step = {}) const;
+  /// The same for the distribution of a tensor's values.
+  void log_histogram(const std::string& name, const torch::Tensor& values, std::optional<std::int64_t> step = {}) const;
+  /// The same for text.
+  void log_text(const std::string& name, const std::string& text, std::optional<std::int64_t> step = {}) const;
   /// Adds to the run's settings, or replaces those of the same names.
   void log_hyperparams(const std::map<std::string, Hyperparam>& values) const;
 
@@ -252,6 +270,13 @@ class Fabric {
     copy_weights_of(detail::module_of(from), detail::module_of(to), site);
   }
 
+  /// Moves each parameter of `to` by `fraction` of the way to `from`'s, as an EMA or Polyak averaging does.
+  /// Collective, unless the two are sharded alike.
+  template <detail::Model From, detail::Model To>
+  void blend_weights(const From& from, const To& to, double fraction, CallSite site = CallSite::current()) {
+    blend_weights_of(detail::module_of(from), detail::module_of(to), fraction, site);
+  }
+
  private:
   friend Fabric launch(Options options);
   friend struct detail::Runtime;
@@ -268,6 +293,9 @@ class Fabric {
   Mismatches load_weights_of(const std::filesystem::path& path, const torch::nn::Module* model,
                              const WeightsOptions& options, CallSite site);
   void copy_weights_of(const torch::nn::Module* from, const torch::nn::Module* to, CallSite site);
+  void blend_weights_of(const torch::nn::Module* from, const torch::nn::Module* to, double fraction, CallSite site);
+  [[nodiscard]] torch::OrderedDict<std::string, torch::Tensor> gradient_norms_of(const torch::nn::Module* model,
+                                                                                 CallSite site) const;
   [[nodiscard]] torch::Tensor gather_rows(const detail::Loader& loader, const std::vector<torch::Tensor>& rows,
                                           CallSite site) const;
   void all_reduce_leaves(detail::Leaves& leaves, Reduce op, CallSite site) const;
