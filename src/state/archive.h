@@ -20,6 +20,8 @@ class Archive {
   std::string layout;
   /// For rank 0 to print.
   std::vector<std::string> warnings;
+  /// What to do about a file that does not fit, if the walk knows better than to load less of it.
+  std::string remedy;
 
   /// Saves `value`, or replaces it by the saved one. With `shared`, the ranks that have the key agree on its value.
   virtual bool scalar(const std::string& key, checkpoint::Scalar& value, bool shared) = 0;

@@ -104,6 +104,7 @@ Mismatches load_checkpoint(detail::Runtime& job, const std::filesystem::path& pa
     walk();
     mismatches = restore.mismatches(is_wanted);
     if (!options.strict) return;
+    if (!restore.remedy.empty()) checkpoint::require_no_mismatches(mismatches, path, restore.remedy);
     checkpoint::require_no_mismatches(mismatches, path,
                                       "To load only the entries that the State names, pass {.partial = true}. To load "
                                       "whatever fits, {.strict = false}.");

@@ -183,10 +183,29 @@ void transfer_user_written(Archive& archive, const std::string& key, optim::Opti
   transfer_learning_rates(archive, key, optimizer);
 }
 
+/// A loop that adds a group as it goes, as gradual unfreezing does, must have the same groups again when it resumes.
+void compare_group_counts(Archive& archive, const std::string& key, const optim::Optimizer& optimizer) {
+  std::size_t saved = 0;
+  while (archive.has_value(concat(key, "/groups/", saved, "/lr"))) ++saved;
+  const std::size_t own = optimizer.param_groups().size();
+  if (saved == 0 || saved == own) return;
+  const std::string counts =
+      concat("The number of parameter groups of \"", key, "\" is ", saved, " in the file, and ", own, " here. ");
+  if (saved < own) {
+    archive.remedy = counts + "Load first, and call add_param_group afterwards.";
+    return;
+  }
+  archive.remedy = counts + "Add the groups first: call add_param_group as the run that saved did, and then load.";
+  if (is_assigning(archive))
+    archive.warnings.push_back(counts +
+                               "The others' state is not loaded. To keep it, call add_param_group before load.");
+}
+
 }  // namespace
 
 void transfer_optimizer(Archive& archive, const std::string& key, optim::Optimizer& optimizer, bool names_its_state) {
   settle_step_counts(optimizer);
+  compare_group_counts(archive, key, optimizer);
   const auto is_accumulating = [](const Slot& slot) {
     return slot.parameter != nullptr && slot.parameter->unsynced && slot.parameter->tensor.grad().defined();
   };
