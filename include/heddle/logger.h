@@ -37,6 +37,25 @@ struct Hyperparam {
   std::variant<bool, std::int64_t, double, std::string> value;
 };
 
+/// What `Fabric::log_image`, `log_histogram` or `log_text` has logged.
+struct Media {
+  struct Image {
+    /// Contiguous bytes on the CPU, shaped `[H, W, C]`: grey, RGB or RGBA.
+    at::Tensor pixels;
+  };
+  /// Of the finite values.
+  struct Histogram {
+    double min = 0;
+    double max = 0;
+    double sum = 0;
+    double sum_of_squares = 0;
+    /// For bins of one width, from `min` to `max`.
+    std::vector<std::int64_t> counts = {};
+  };
+
+  std::variant<Image, Histogram, std::string> value;
+};
+
 /// Where `Fabric::log` sends its values. It is called on rank 0, from any thread but by one at a time, until the
 /// `Fabric` and all that it set up are destroyed. It may be slow: of the loop's calls, only `save` and `load` wait for
 /// it. What it throws comes out of a later `log`, or fails the process when that exits.
@@ -48,6 +67,8 @@ class Logger {
   virtual void open(const std::string& /*run_id*/) {}
   /// The values of one `log` or `log_dict`.
   virtual void log_metrics(const std::map<std::string, double>& metrics, std::int64_t step) = 0;
+  /// Returns whether it has taken the image, histogram or text. Heddle warns once of each kind that no logger takes.
+  virtual bool log_media(const std::string& /*name*/, const Media& /*media*/, std::int64_t /*step*/) { return false; }
   /// All of them so far, whenever there are more.
   virtual void log_hyperparams(const std::map<std::string, Hyperparam>& /*values*/) {}
   /// Precedes the first values of these names after the start or a `load`. Any that the log has from `step` on are
@@ -66,7 +87,7 @@ struct LoggerOptions {
 
 /// Writes metrics.csv and hparams.yaml.
 [[nodiscard]] std::shared_ptr<Logger> csv_logger(const std::filesystem::path& root, const LoggerOptions& options = {});
-/// Writes an event file for TensorBoard, and hparams.yaml.
+/// Writes an event file for TensorBoard, with images, histograms and text too, and hparams.yaml.
 [[nodiscard]] std::shared_ptr<Logger> tensorboard_logger(const std::filesystem::path& root,
                                                          const LoggerOptions& options = {});
 

@@ -10,9 +10,13 @@
 /// TensorBoard's event files: a run of checksummed records, each an `Event` message.
 namespace heddle::events {
 
+/// `bytes`, with `\xNN` for each that is not part of valid UTF-8. TensorBoard reads no other names or text.
+std::string as_utf8(std::string_view bytes);
+
 /// The first of a file.
 std::string version_record();
 std::string scalar_record(const std::string& tag, double value, std::int64_t step);
+std::string media_record(const std::string& tag, const Media& media, std::int64_t step);
 std::string hyperparams_record(const std::map<std::string, Hyperparam>& values);
 
 struct Record {

@@ -14,6 +14,7 @@
 
 #include "device/copy.h"
 #include "launch/process_registry.h"
+#include "logging/media.h"
 
 namespace heddle {
 
@@ -32,8 +33,12 @@ class Journal {
   Journal& operator=(const Journal&) = delete;
 
   void add(std::shared_ptr<Logger> logger);
+  /// Throws a `UsageError` if `name` has been used for another kind. TensorBoard would show only the first.
+  void require_one_kind(const std::string& name, std::string_view kind);
   /// Throws as `throw_any_error` does.
   void log(const std::map<std::string, Metric>& metrics, std::int64_t step);
+  /// The same. It waits for the loggers if they have fallen far behind.
+  void log_media(const std::string& name, ConvertedMedia converted, std::int64_t step);
   void log_hyperparams(const std::map<std::string, Hyperparam>& values);
   /// Waits until the loggers have it all. Their errors are kept for the next `log`, so that none aborts a `save`.
   void flush();
@@ -53,6 +58,15 @@ class Journal {
     std::vector<std::pair<std::string, std::variant<double, Readback>>> values;
     std::int64_t step;
     std::chrono::steady_clock::time_point logged_at;
+    /// By name. A row that has it has no values.
+    std::optional<std::pair<std::string, Media>> media = {};
+  };
+  /// A row whose values have reached the host.
+  struct Delivery {
+    std::map<std::string, double> numbers;
+    std::int64_t step;
+    std::optional<std::pair<std::string, Media>> media;
+    bool is_taken = false;
   };
   struct Subscriber {
     std::shared_ptr<Logger> logger;
@@ -64,12 +78,16 @@ class Journal {
 
   void start_thread();
   void deliver(bool everything);
-  void deliver_to(Subscriber& subscriber,
-                  const std::vector<std::pair<std::map<std::string, double>, std::int64_t>>& rows);
+  void deliver_to(Subscriber& subscriber, std::vector<Delivery>& rows);
+  void warn_once(const std::string& topic, const std::string& text);
+  void warn_of_untaken(const std::string& name, const Media& media);
 
   c10::Device device_;
   mutable std::mutex mutex_;  // never held for long
   std::deque<Row> rows_;
+  std::size_t waiting_media_bytes_ = 0;
+  std::map<std::string, std::string> kinds_;
+  std::set<std::string> warned_of_;
   std::map<std::string, Latest> latest_;
   std::map<std::string, Hyperparam> new_hyperparams_;
   std::exception_ptr error_;

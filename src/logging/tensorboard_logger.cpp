@@ -43,9 +43,17 @@ class TensorBoardLogger final : public FolderLogger {
 
   void log_metrics(const std::map<std::string, double>& metrics, std::int64_t step) override {
     for (const auto& [name, value] : metrics) {
-      unwritten_ += events::scalar_record(name, value, step);
-      steps_.note_unwritten(name, step);
+      const std::string tag = events::as_utf8(name);
+      unwritten_ += events::scalar_record(tag, value, step);
+      steps_.note_unwritten(tag, step);
     }
+  }
+
+  bool log_media(const std::string& name, const Media& media, std::int64_t step) override {
+    const std::string tag = events::as_utf8(name);
+    unwritten_ += events::media_record(tag, media, step);
+    steps_.note_unwritten(tag, step);
+    return true;
   }
 
   void log_hyperparams(const std::map<std::string, Hyperparam>& values) override {
@@ -58,8 +66,10 @@ class TensorBoardLogger final : public FolderLogger {
 
   /// TensorBoard's own way to purge takes one step for all tags, and some may count epochs.
   void discard(const std::vector<std::string>& names, std::int64_t step) override {
-    if (steps_.has_unwritten(names)) flush();
-    steps_.discard(names, step);
+    std::vector<std::string> tags(names.size());
+    std::ranges::transform(names, tags.begin(), events::as_utf8);
+    if (steps_.has_unwritten(tags)) flush();
+    steps_.discard(tags, step);
   }
 
   void flush() override {

@@ -19,6 +19,7 @@
 #include "compat/operators.h"
 #include "compat/optimizer_fields.h"
 #include "compat/parallel.h"
+#include "compat/png.h"
 #include "compat/released_storage.h"
 #include "compat/saved_tensor_hooks.h"
 #include "compat/tensor.h"
@@ -357,6 +358,13 @@ TEST(UnitCompat, AReplacedGradientHookIsAnErrorAndItsParameterIsStillKnown) {
   }
   layer->bias.sum().backward();
   EXPECT_EQ(calls, 1) << "Heddle leaves a hook that is not its own";
+}
+
+TEST(UnitCompatPng, MinizWritesTheSizeAndTheColourTypeWherePngHasThem) {
+  const std::string file = encode_png(torch::zeros({2, kLongestPngSide, 3}, torch::kByte));
+  EXPECT_EQ(file.substr(0, 8), "\x89PNG\r\n\x1A\n");
+  EXPECT_EQ(file.substr(12, 14), std::string("IHDR\0\0\xFF\xFF\0\0\0\2\x08\2", 14));
+  EXPECT_LT(file.size(), 1000) << "it compresses";
 }
 
 }  // namespace
