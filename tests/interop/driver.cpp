@@ -54,6 +54,11 @@ void log_steps(heddle::Fabric& fabric, const std::filesystem::path& root) {
   for (; step < (resumes ? 10 : 8); ++step) {
     if (step == 5) fabric.save(root / "saved", state);
     fabric.log(odd_name, resumes ? step / 4.0 : -1, step);
+    const auto ramp = torch::arange(24, torch::kByte).view({4, 2, 3}) + (resumes ? 10 * step : 0);
+    for (const int channels : {1, 3, 4})
+      fabric.log_image("ramp" + std::to_string(channels), ramp.narrow(0, 0, channels), step);
+    fabric.log_histogram("squares", torch::arange(100).square() - step, step);
+    fabric.log_text("odd \xFF", "# <s>a</s> *b* &amp;\n```\n| \xC3\xA9 \xC3", step);
   }
 }
 
