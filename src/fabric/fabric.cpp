@@ -99,6 +99,13 @@ torch::Tensor Fabric::clip_gradients(torch::optim::Optimizer& optimizer, const C
   return run_clip(*runtime_, parameters, options, site);
 }
 
+torch::OrderedDict<std::string, torch::Tensor> Fabric::gradient_norms_of(const torch::nn::Module* model,
+                                                                         CallSite site) const {
+  refuse_if_recorded("calls gradient_norms, which belongs after it");
+  const auto turn = runtime_->take_turn();
+  return norms_by_name(*runtime_, model, site);
+}
+
 AutocastGuard Fabric::autocast() const { return {device().type(), runtime_->policy.autocast}; }
 
 torch::Tensor Fabric::masked_mean(const torch::Tensor& values, const torch::Tensor& mask, CallSite site) const {
@@ -132,10 +139,22 @@ std::string Fabric::broadcast(const char* text, int source, CallSite site) const
 }
 
 torch::Tensor Fabric::all_gather(const torch::Tensor& tensor, CallSite site) const {
+  if (is_global_zero() && tensor.defined() && tensor.requires_grad() && at::GradMode::is_enabled() &&
+      !runtime_->has_warned_of_all_gather.exchange(true)) {
+    notice(
+        Call{"all_gather", site}.text() +
+        " is given a tensor that requires a gradient, but its result has none. For a loss over all ranks' rows, call "
+        "all_gather_rows. Otherwise pass tensor.detach().");
+  }
   if (auto* recorder = graph::Recorder::active())
     return heddle::compile::record_all_gather(*recorder, runtime_->mesh.world, tensor, site);
   const auto turn = runtime_->take_turn();
   return heddle::all_gather(*runtime_->mesh.world, tensor, site);
+}
+
+torch::Tensor Fabric::all_gather_rows(const torch::Tensor& rows, CallSite site) const {
+  if (auto* trace = heddle::compile::Trace::of(*runtime_)) return trace->all_gather_rows(rows, site);
+  return runtime_->row_gatherer.gather(rows, site);
 }
 
 torch::Tensor Fabric::gather_rows(const detail::Loader& loader, const std::vector<torch::Tensor>& rows,

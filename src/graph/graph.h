@@ -72,6 +72,10 @@ struct Routine {
   bool can_wait = false;
   /// Where it would copy its first argument to, if anywhere yet. Until it runs, nothing else uses that memory.
   std::function<at::Tensor()> offer_memory = {};
+  /// It may find that the graph does not fit this call, which then starts again.
+  bool may_restart = false;
+  /// A call that starts again may run it twice.
+  bool can_repeat = false;
 };
 
 using Addresses = std::span<std::byte* const>;

@@ -6,6 +6,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "base/hash.h"
+#include "base/text.h"
 #include "compat/operator_watch.h"
 
 namespace heddle {
@@ -20,8 +22,8 @@ void validate(const ClipOptions& options) {
   }
 }
 
-at::Tensor norm_of(const std::vector<at::Tensor>& values, double order, c10::Device device) {
-  if (values.empty()) return at::zeros({}, at::TensorOptions(at::kFloat).device(device));
+/// A vector with the norm of each.
+at::Tensor norms_of(const std::vector<at::Tensor>& values, double order) {
   std::vector<at::Tensor> norms;
   if (std::ranges::all_of(values, [](const at::Tensor& value) { return value.scalar_type() == at::kFloat; })) {
     norms = at::_foreach_norm(values, order);
@@ -31,7 +33,12 @@ at::Tensor norm_of(const std::vector<at::Tensor>& values, double order, c10::Dev
       norms.push_back(at::linalg_vector_norm(value, order, std::nullopt, false, dtype));
     }
   }
-  return at::linalg_vector_norm(at::stack(norms), order);
+  return at::stack(norms);
+}
+
+at::Tensor norm_of(const std::vector<at::Tensor>& values, double order, c10::Device device) {
+  if (values.empty()) return at::zeros({}, at::TensorOptions(at::kFloat).device(device));
+  return at::linalg_vector_norm(norms_of(values, order), order);
 }
 
 /// A dense tensor that is the gradient's memory, with each element once.
@@ -100,6 +107,52 @@ at::Tensor run_clip(detail::Runtime& job, const OptimizedSet& parameters, const 
   const auto turn = job.take_turn();
   const TimedPhase timed(job.timeline(), Phase::kOptimizer);
   return clip(parameters, options, site);
+}
+
+torch::OrderedDict<std::string, at::Tensor> norms_by_name(const detail::Runtime& job, const torch::nn::Module* model,
+                                                          CallSite site) {
+  if (model == nullptr) throw UsageError("[gradient_norms] The model is empty: its holder or pointer is null.");
+  std::vector<std::string> names;
+  std::vector<at::Tensor> tensors;
+  for (const auto& item : model->named_parameters()) {
+    if (!job.models.find(*item)) {
+      throw UsageError(concat("[gradient_norms] Parameter \"", item.key(), "\" belongs to no model that this Fabric ",
+                              "has set up. Pass what setup(model) returned."));
+    }
+    if (!item->grad().defined()) continue;
+    names.push_back(item.key());
+    tensors.push_back(*item);
+  }
+  OptimizedSet parameters(job.models, job.device);
+  parameters.refresh(tensors);
+  parameters.require_synced("gradient_norms");
+
+  const at::NoGradGuard no_grad;
+  const c10::Device device = parameters.gradient_device();
+  std::vector<at::Tensor> values;
+  for (const at::Tensor& tensor : tensors) {
+    const Parameter& parameter = *Parameter::of(tensor);
+    const at::Tensor own = elements_in(parameters.local_gradient(parameter));
+    // Tensor-parallel ranks all hold the undivided parameters, so only the first counts those.
+    const bool counts = own.numel() > 0 && (parameter.divided || job.mesh.tensor->rank() == 0);
+    values.push_back(counts ? own.to(device) : at::zeros({1}, own.options().device(device)));
+  }
+  at::Tensor norms = values.empty() ? at::zeros({0}, device) : norms_of(values, 2);
+  Group alone;
+  Group& shards = job.config.sharding.shards_gradients() ? *job.mesh.shard : alone;
+  if (shards.size() > 1 || job.mesh.tensor->size() > 1) {
+    const Call call{concat("gradient_norms of ", names.size(), " parameters (", fingerprint(join(names)), ")"), site};
+    const at::Tensor squares = norms.to(device.is_mps() ? at::kFloat : at::kDouble).square();
+    for (Group* group : {&shards, job.mesh.tensor.get()}) {
+      group->agree(call);
+      group->all_reduce(squares, Reduce::kSum);
+    }
+    norms = squares.sqrt().to(norms.scalar_type());
+  }
+  norms = norms.to(job.device);
+  torch::OrderedDict<std::string, at::Tensor> by_name;
+  for (std::int64_t i = 0; i < std::ssize(names); ++i) by_name.insert(names[i], norms[i]);
+  return by_name;
 }
 
 void require_undivided_gradients_agree(const OptimizedSet& parameters) {

@@ -2,6 +2,7 @@
 
 #include <heddle/fabric.h>
 
+#include <atomic>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -18,6 +19,7 @@
 #include "logging/profile.h"
 #include "parallel/data_parallel.h"
 #include "parallel/drift/replica_check.h"
+#include "parallel/row_gatherer.h"
 #include "step/step_verdict.h"
 
 namespace heddle::detail {
@@ -62,6 +64,10 @@ struct Runtime {
   DataParallel models;
   ReplicaCheck replicas;
   StepVerdict verdict;
+  RowGatherer row_gatherer{mesh.data};
+  std::atomic<bool> has_warned_of_all_gather = false;
+  std::atomic<bool> has_warned_of_rounded_blend = false;
+  std::atomic<bool> has_warned_of_gathered_blend = false;
   DataOrder data_order;
   std::int64_t backward_passes = 0;
   /// Synced backward passes, with those before a loaded checkpoint.

@@ -127,9 +127,10 @@ graph::Routine assign_gradient(Parameter& parameter) {
 }
 
 graph::Routine zero_gradient(Parameter& parameter) {
-  return {name_of_call("zero", parameter), [&parameter](graph::Invocation& /*call*/) {
-            if (parameter.tensor.grad().defined()) parameter.tensor.mutable_grad().zero_();
-          }};
+  const auto zero = [&parameter](graph::Invocation& /*call*/) {
+    if (parameter.tensor.grad().defined()) parameter.tensor.mutable_grad().zero_();
+  };
+  return {.name = name_of_call("zero", parameter), .run = zero, .can_repeat = true};
 }
 
 graph::Routine reset_gradients(std::vector<Parameter*> parameters) {
@@ -138,7 +139,7 @@ graph::Routine reset_gradients(std::vector<Parameter*> parameters) {
   const auto reset = [parameters = std::move(parameters)](graph::Invocation& /*call*/) {
     for (const Parameter* parameter : parameters) parameter->tensor.mutable_grad().reset();
   };
-  return {std::move(name), reset, reset};
+  return {.name = std::move(name), .run = reset, .stand_in = reset, .can_repeat = true};
 }
 
 }  // namespace heddle::compile

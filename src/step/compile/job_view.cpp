@@ -64,6 +64,7 @@ void JobView::set_flags(const Flags& flags) const {
 void JobView::append_key(std::span<const at::Tensor> arguments, std::string& key) const {
   for (const at::Tensor& argument : arguments) append_tensor(key, argument);
   append_modes(key, job_.device);
+  job_.row_gatherer.append_key(key);
   append_bytes(key, modules_.size(), parameters_.size());
   for (const auto& module : modules_) append_bytes(key, module->is_training());
   for (const Parameter* parameter : parameters_) {

@@ -8,6 +8,7 @@
 #include "base/text.h"
 #include "graph/passes/passes.h"
 #include "graph/text.h"
+#include "step/compile/restart.h"
 
 namespace heddle::compile {
 
@@ -21,6 +22,7 @@ Plan::Plan(DryRun dry, const graph::Graph& recorded)
       values_(recorded.values),
       operators_(std::ranges::count_if(recorded.nodes, [](const graph::Node& node) { return node.op.has_value(); })),
       writes_argument_(std::move(dry.recording.writes_argument)),
+      written_before_restart_(inputs_written_before_restart(recorded)),
       generators_(std::move(dry.recording.generators)),
       owners_(std::move(dry.recording.owners)),
       result_form_(std::move(dry.result_form)),
@@ -61,8 +63,21 @@ detail::PlanOutcome Plan::run(std::vector<at::Tensor> inputs) const {
   for (const Captured& each : captured_) {
     if (each.is_written) each.capture.bump_versions();
   }
-  std::vector<at::Tensor> outputs = runner_->run(std::move(inputs));
-  return {std::move(outputs), skeleton_};
+  graph::UndoLog before;
+  if (written_before_restart_) {
+    for (std::size_t i = 0; i < written_before_restart_->size(); ++i) {
+      before.add(inputs[(*written_before_restart_)[i]].storage());
+      before.before_write(i, at::kByte);
+    }
+    for (const at::Generator& generator : generators_) before.add(generator);
+  }
+  try {
+    return {runner_->run(std::move(inputs)), skeleton_};
+  } catch (const RowGatherer::OtherCounts&) {
+    graph::Evidence unused;
+    before.undo(unused);
+    throw;
+  }
 }
 
 void Plan::require_same_as(const Plan& later, const std::string& function) const {

@@ -23,6 +23,7 @@ class Plan {
 
   /// The graph's inputs. Empty if the program has dropped or rebound something that the plan uses.
   [[nodiscard]] std::optional<std::vector<at::Tensor>> bind(std::vector<at::Tensor> arguments) const;
+  /// If it throws `RowGatherer::OtherCounts`, it has put back what it had written and drawn.
   [[nodiscard]] detail::PlanOutcome run(std::vector<at::Tensor> inputs) const;
 
   /// Throws a `UsageError` that shows the first difference, if there is one.
@@ -44,6 +45,7 @@ class Plan {
   std::vector<graph::Value> values_;
   std::int64_t operators_;
   std::vector<bool> writes_argument_;
+  std::optional<std::vector<std::size_t>> written_before_restart_;
   std::vector<Captured> captured_;
   std::vector<at::Generator> generators_;
   std::vector<std::weak_ptr<void>> owners_;

@@ -15,6 +15,7 @@
 #include "logging/count_flops.h"
 #include "step/compile/gradients.h"
 #include "step/compile/plan.h"
+#include "step/compile/restart.h"
 
 namespace heddle::detail {
 namespace {
@@ -43,25 +44,16 @@ class Plans {
     const compile::Arguments arguments(std::move(given.tensors));
     if (const char* cause = obstacle_before(arguments)) return as_written(cause);
     if (given.is_incomplete) return as_written("is given a struct with fields that its tensors() does not name");
-    const compile::JobView view(*job_);
-    std::string key = given.form;
-    for (const auto* places : {&arguments.gradient_at, &arguments.same_as})
-      key.append(reinterpret_cast<const char*>(places->data()), places->size() * sizeof(std::size_t));
-    view.append_key(arguments.tensors, key);
-
-    const std::shared_ptr<Entry> entry = entry_for(std::move(key));
-    if (entry->obstacle) return as_written(*entry->obstacle);
-    auto inputs = entry->plan ? entry->plan->bind(arguments.tensors) : std::nullopt;
-    if (entry->plan && !inputs) {
-      *entry = {entry->key};
-      note_drop();
+    for (bool has_restarted = false;; has_restarted = true) {
+      try {
+        return pick_and_run(arguments, given.form, rehearse);
+      } catch (const RowGatherer::OtherCounts&) {
+        continue;  // the key now has the true counts
+      } catch (...) {
+        if (has_restarted) job_->row_gatherer.forget_gathers();
+        throw;
+      }
     }
-    if (is_recorded_at(++entry->calls) || !entry->plan) {
-      inputs.reset();
-      return record_and_run(*entry, view, arguments, given.form, rehearse);
-    }
-    last_ = entry->plan;
-    return std::shared_ptr(entry->plan)->run(*std::move(inputs));  // NOLINT(bugprone-unchecked-optional-access)
   }
 
   [[nodiscard]] const Runtime& job() const { return *job_; }
@@ -128,6 +120,29 @@ class Plans {
     return entries_.emplace_front(std::make_shared<Entry>(Entry{std::move(key)}));
   }
 
+  std::optional<PlanOutcome> pick_and_run(const compile::Arguments& arguments, const std::string& form,
+                                          Rehearse rehearse) {
+    const compile::JobView view(*job_);
+    std::string key = form;
+    for (const auto* places : {&arguments.gradient_at, &arguments.same_as})
+      key.append(reinterpret_cast<const char*>(places->data()), places->size() * sizeof(std::size_t));
+    view.append_key(arguments.tensors, key);
+
+    const std::shared_ptr<Entry> entry = entry_for(std::move(key));
+    if (entry->obstacle) return as_written(*entry->obstacle);
+    auto inputs = entry->plan ? entry->plan->bind(arguments.tensors) : std::nullopt;
+    if (entry->plan && !inputs) {
+      *entry = {entry->key};
+      note_drop();
+    }
+    if (is_recorded_at(++entry->calls) || !entry->plan) {
+      inputs.reset();
+      return record_and_run(*entry, view, arguments, form, rehearse);
+    }
+    last_ = entry->plan;
+    return std::shared_ptr(entry->plan)->run(*std::move(inputs));  // NOLINT(bugprone-unchecked-optional-access)
+  }
+
   std::optional<PlanOutcome> record_and_run(Entry& entry, const compile::JobView& view,
                                             const compile::Arguments& arguments, const std::string& form,
                                             Rehearse rehearse) {
@@ -144,6 +159,10 @@ class Plans {
       return as_written(entry.obstacle.emplace("throws while it is recorded: " + text_of(dry.failure)));
     }
     entry.has_thrown = false;
+    if (const auto cause = compile::obstacle_to_restart(dry)) {
+      recording.obstacle = recording.obstacle.value_or(*cause);
+      recording.is_whole = false;
+    }
 
     std::optional<graph::Runner> runner;
     if (recording.is_whole && (!recording.obstacle || !dry.escaped.empty())) {

@@ -25,6 +25,9 @@ class Trace {
   void backward(const at::Tensor& loss, BackwardOptions options, CallSite site);
   at::Tensor clip(const torch::optim::Optimizer& optimizer, const ClipOptions& options, CallSite site);
   void step(torch::optim::Optimizer& optimizer, std::int64_t number);
+  at::Tensor all_gather_rows(const at::Tensor& rows, CallSite site) {
+    return view_.job().row_gatherer.record(recorder_, row_gathers_++, rows, site);
+  }
 
   /// Records what is left of the function's effects on the models.
   void finish();
@@ -44,6 +47,7 @@ class Trace {
   std::vector<at::Tensor> recorded_;
   /// Since the gradients were last compared in full.
   std::uint64_t operators_ = 0;
+  std::size_t row_gathers_ = 0;
   bool has_run_backward_ = false;
 };
 
