@@ -225,11 +225,11 @@ class Fabric {
   /// The same for several values, as one row.
   void log_dict(const std::map<std::string, Metric>& metrics, std::optional<std::int64_t> step = {}) const;
   /// Hands rank 0's image to the loggers: `[H, W]`, `[C, H, W]`, or a batch `[N, C, H, W]` that is laid out as a grid.
-  /// It has 1, 3 or 4 channels, of bytes or of floats from 0 to 1.
+  /// It has 1, 3 or 4 channels, of bytes, bools, or floats from 0 to 1. Unlike `log`, it waits for the device.
   void log_image(const std::string& name, const torch::Tensor& image, std::optional<std::int64_t> step = {}) const;
   /// The same for the distribution of a tensor's values.
   void log_histogram(const std::string& name, const torch::Tensor& values, std::optional<std::int64_t> step = {}) const;
-  /// The same for text.
+  /// The same for text, which is shown as it is.
   void log_text(const std::string& name, const std::string& text, std::optional<std::int64_t> step = {}) const;
   /// Adds to the run's settings, or replaces those of the same names.
   void log_hyperparams(const std::map<std::string, Hyperparam>& values) const;
@@ -264,14 +264,14 @@ class Fabric {
     return load_weights_of(path, detail::module_of(model), options, site);
   }
 
-  /// Copies parameters and buffers by name, as into a target network. Collective, if `from` is sharded or divided.
+  /// Copies parameters and buffers by name, as into a target network. Collective, if either is sharded or divided.
   template <detail::Model From, detail::Model To>
   void copy_weights(const From& from, const To& to, CallSite site = CallSite::current()) {
     copy_weights_of(detail::module_of(from), detail::module_of(to), site);
   }
 
-  /// Moves each parameter of `to` by `fraction` of the way to `from`'s, as an EMA or Polyak averaging does.
-  /// Collective, unless the two are sharded alike.
+  /// Moves the parameters and floating-point buffers of `to` by `fraction` of the way to `from`'s, as an EMA or Polyak
+  /// averaging does, and copies other buffers. Collective as `copy_weights` is. Models sharded alike gather nothing.
   template <detail::Model From, detail::Model To>
   void blend_weights(const From& from, const To& to, double fraction, CallSite site = CallSite::current()) {
     blend_weights_of(detail::module_of(from), detail::module_of(to), fraction, site);

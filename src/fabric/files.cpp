@@ -1,6 +1,7 @@
 #include <heddle/fabric.h>
 
 #include "checkpoint/background.h"
+#include "state/blend.h"
 #include "state/checkpoint.h"
 #include "state/weights.h"
 
@@ -35,7 +36,12 @@ Mismatches Fabric::load_weights_of(const std::filesystem::path& path, const torc
 }
 
 void Fabric::copy_weights_of(const torch::nn::Module* from, const torch::nn::Module* to, CallSite site) {
-  copy_model_weights(runtime_->mesh, from, to, site);
+  copy_model_weights(*runtime_, from, to, site);
+}
+
+void Fabric::blend_weights_of(const torch::nn::Module* from, const torch::nn::Module* to, double fraction,
+                              CallSite site) {
+  blend_model_weights(*runtime_, from, to, fraction, site);
 }
 
 }  // namespace heddle

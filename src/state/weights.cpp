@@ -1,6 +1,5 @@
 #include "state/weights.h"
 
-#include <c10/core/InferenceMode.h>
 #include <heddle/state.h>
 
 #include <algorithm>
@@ -12,7 +11,6 @@
 #include "checkpoint/weights_reader.h"
 #include "checkpoint/weights_writer.h"
 #include "checkpoint/whole_tensors.h"
-#include "state/parameter_shard.h"
 #include "state/restore.h"
 #include "state/snapshot.h"
 
@@ -29,31 +27,6 @@ std::map<std::string, LocalShard> shards_of(const torch::nn::Module* model) {
   std::map<std::string, LocalShard> shards(snapshot.tensors().begin(), snapshot.tensors().end());
   for (const auto& [name, first_name] : snapshot.aliases()) shards.emplace(name, shards.at(first_name));
   return shards;
-}
-
-bool is_in_parts(const torch::nn::Module* model, const Mesh& mesh) {
-  const bool may_be_sharded = mesh.scheduler->units().has_ever_had_units();
-  return model != nullptr && std::ranges::any_of(model->parameters(), [&](const at::Tensor& tensor) {
-           const Parameter* parameter = Parameter::of(tensor);
-           return parameter != nullptr && (may_be_sharded || parameter->divided);
-         });
-}
-
-void require_same_tensors(const std::map<std::string, LocalShard>& from, const std::map<std::string, LocalShard>& to) {
-  std::vector<std::string> problems;
-  for (const auto& [name, shard] : from) {
-    const auto target = to.find(name);
-    if (target == to.end()) {
-      problems.push_back(concat("only the source has ", name));
-    } else if (target->second.shape != shard.shape) {
-      problems.push_back(
-          concat(name, " is ", checkpoint::text_of(shard.shape), " and ", checkpoint::text_of(target->second.shape)));
-    }
-  }
-  for (const auto& entry : to) {
-    if (!from.contains(entry.first)) problems.push_back(concat("only the target has ", entry.first));
-  }
-  if (!problems.empty()) throw UsageError(concat("[copy_weights] The models differ: ", join(problems, "; "), "."));
 }
 
 }  // namespace
@@ -128,30 +101,6 @@ Mismatches load_model_weights(Group& world, const std::filesystem::path& path, c
   run_on_all_ranks(world, {"load_weights, which had begun to change the model", site},
                    [&] { detail::transfer_model(*restore, "", model); });
   return mismatches;
-}
-
-void copy_model_weights(const Mesh& mesh, const torch::nn::Module* from, const torch::nn::Module* to, CallSite site) {
-  // Between whole models the copy is local, and any thread may make it.
-  const bool may_communicate = is_in_parts(from, mesh) || is_in_parts(to, mesh);
-  const ThreadGate::Collective turn(may_communicate ? mesh.world->gate() : nullptr);
-  const auto sources = shards_of(from);
-  const auto targets = shards_of(to);
-  require_same_tensors(sources, targets);
-  const Call call{"copy_weights", site};
-  // No rank changes its shards while another may still gather them.
-  if (std::ranges::any_of(targets, [](const auto& entry) { return entry.second.sharded; })) mesh.shard->agree(call);
-  std::vector<const LocalShard*> in_order;
-  in_order.reserve(sources.size());
-  for (const auto& [name, shard] : sources) in_order.push_back(&shard);
-  checkpoint::WholeTensors wholes(mesh, std::move(in_order), call);
-  for (const auto& [name, shard] : sources) {
-    const at::Tensor whole = wholes.next();
-    for (const checkpoint::Part& part : targets.at(name).parts) {
-      const c10::InferenceMode writable(part.values.is_inference());
-      part.values.copy_(checkpoint::box_in(whole, part));
-    }
-  }
-  std::ranges::for_each(to->parameters(), note_assigned);
 }
 
 }  // namespace heddle

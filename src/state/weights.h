@@ -7,13 +7,12 @@
 
 #include "step/runtime.h"
 
-/// See `Fabric::save_weights`, `load_weights` and `copy_weights`.
+/// See `Fabric::save_weights` and `load_weights`.
 namespace heddle {
 
 void save_model_weights(detail::Runtime& job, const std::filesystem::path& path, const torch::nn::Module* model,
                         CallSite site);
 Mismatches load_model_weights(Group& world, const std::filesystem::path& path, const torch::nn::Module* model,
                               const WeightsOptions& options, CallSite site);
-void copy_model_weights(const Mesh& mesh, const torch::nn::Module* from, const torch::nn::Module* to, CallSite site);
 
 }  // namespace heddle
