@@ -56,6 +56,7 @@ at::Tensor join_rows(const RowSplit& split, const at::Tensor& rows) {
   split.group->all_gather(padded, own);
   if (split.is_even()) return padded;
   std::vector<at::Tensor> parts;
+  parts.reserve(split.counts.by_rank.size());
   for (const std::int64_t count : split.counts.by_rank)
     parts.push_back(padded.narrow(0, std::ssize(parts) * split.most(), count));
   return at::cat(parts);
