@@ -25,6 +25,6 @@ extern heddle::TensorDataset<> dataset, held_out;
 extern heddle::DataLoader<torch::data::Example<>> loader;
 extern heddle::State state;
 extern std::vector<Block> blocks;
-extern torch::Tensor x, inputs, targets, loss, weight;
+extern torch::Tensor x, ids, mask, inputs, targets, loss, weight;
 extern int i, step, epoch, epochs;
 void my_kernel(const float* weight);
