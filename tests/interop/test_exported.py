@@ -28,20 +28,21 @@ def text_batch(name):
     return batch.input_ids, batch.attention_mask
 
 
-def language_model(name, kind):
-    model = kind.from_pretrained(name, dtype=torch.float32)
-    model.config.use_cache = False
+def language_model(name, kind, **config):
+    model = kind.from_pretrained(name, dtype=torch.float32, **config)
     ids, mask = text_batch(name)
     return model, {"input_ids": ids, "attention_mask": mask}, ids.roll(-1, 1)
 
 
 def t5():
-    model, inputs, targets = language_model("google-t5/t5-small", transformers.T5ForConditionalGeneration)
+    model, inputs, targets = language_model(
+        "google-t5/t5-small", transformers.T5ForConditionalGeneration, use_cache=False
+    )
     return model, inputs | {"decoder_input_ids": model._shift_right(targets[:, :6])}, targets[:, :6].clone()
 
 
 def llama_with_adapters():
-    model, inputs, targets = language_model(LLAMA, transformers.AutoModelForCausalLM)
+    model, inputs, targets = language_model(LLAMA, transformers.AutoModelForCausalLM, use_cache=False)
     config = peft.LoraConfig(task_type="CAUSAL_LM", lora_dropout=0.1, init_lora_weights="gaussian")
     return peft.get_peft_model(model, config), inputs, targets
 
@@ -52,7 +53,10 @@ def image_model(model, argument):
 
 # Each with a rate at which a step changes the loss by far more than the tolerance.
 MODELS = {
-    "distilgpt2": (lambda: language_model("distilbert/distilgpt2", transformers.AutoModelForCausalLM), 1e-3),
+    "distilgpt2": (
+        lambda: language_model("distilbert/distilgpt2", transformers.AutoModelForCausalLM, use_cache=False),
+        1e-3,
+    ),
     "distilbert": (
         lambda: language_model("distilbert/distilbert-base-uncased", transformers.AutoModelForMaskedLM),
         1e-3,
@@ -63,9 +67,9 @@ MODELS = {
         ),
         1e-3,
     ),
-    "resnet18": (lambda: image_model(timm.create_model("resnet18.a1_in1k", pretrained=True), "x"), 1e-2),
+    "resnet18": (lambda: image_model(timm.create_model("resnet18.a1_in1k", pretrained=True), "x"), 1e-3),
     "t5": (t5, 1e-2),
-    "llama": (llama_with_adapters, 1e-1),
+    "llama": (llama_with_adapters, 5e-3),
 }
 
 
@@ -98,6 +102,17 @@ def train_in_python(model, inputs, targets, rate, ranks):
     return {"before": before, "losses": losses, "after": evaluate()}
 
 
+@pytest.fixture
+def one_thread(monkeypatch):
+    """In Python and in each rank. Sums round by the number of threads, and training magnifies that."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.mark.usefixtures("one_thread")
 @pytest.mark.parametrize("name", MODELS)
 def test_a_real_model_gives_pythons_logits_and_losses(tmp_path, name):
     torch.manual_seed(0)
