@@ -37,7 +37,7 @@ target_include_directories(
   heddle
   PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>
   PRIVATE src)
-target_link_libraries(heddle PUBLIC heddle::libtorch Threads::Threads)
+target_link_libraries(heddle PUBLIC heddle::libtorch Threads::Threads PRIVATE ${CMAKE_DL_LIBS})
 set_target_properties(
   heddle
   PROPERTIES POSITION_INDEPENDENT_CODE ON

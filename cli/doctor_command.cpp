@@ -56,7 +56,7 @@ void print_machine() {
 
 void print_nodes(const heddle::Fabric& fabric) {
   const at::Tensor node_of = fabric.all_gather(at::full({}, fabric.node_rank(), at::kLong));
-  const heddle::JobBoard* board = heddle::detail::Runtime::of(fabric).mesh.world->context().board;
+  const heddle::JobBoard* board = heddle::detail::Runtime::of(fabric).mesh.world->context().board.get();
   std::map<std::int64_t, std::vector<int>> ranks_of;
   for (int rank = 0; rank < fabric.world_size(); ++rank) ranks_of[node_of[rank].item<std::int64_t>()].push_back(rank);
   for (const auto& [node, ranks] : ranks_of) {

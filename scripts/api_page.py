@@ -12,9 +12,7 @@ INTRODUCTION = """# API
 The public declarations of `<heddle/heddle.h>`, in `namespace heddle`. `./dev format` makes this page from the headers.
 Names in `detail` are not API.
 """
-NOT_API = re.compile(
-    r"\s*(#|friend (class|struct|void|\w+;|\w+ launch)|class \w+;|(}  // )?namespace heddle( \{)?$|using Braced)"
-)
+NOT_API = re.compile(r"\s*(#|friend (class|struct|void|\w+;)|class \w+;|(}  // )?namespace heddle( \{)?$|using Braced)")
 TYPE = re.compile(r"\s*(class|struct|enum) ")
 
 

@@ -17,6 +17,7 @@
 #include <heddle/reduce.h>
 #include <heddle/state.h>
 
+#include <concepts>
 #include <cstdint>
 #include <filesystem>
 #include <functional>
@@ -25,6 +26,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <type_traits>
 #include <utility>
 #include <vector>
 
@@ -195,9 +197,13 @@ class Fabric {
   /// Runs `work` on rank 0, then on the other ranks, then waits for all. Collective, so `work` must not be.
   void rank_zero_first(const std::function<void()>& work, CallSite site = CallSite::current()) const;
 
-  /// Turns true, on all ranks at the same call, once any has had SIGTERM, SIGUSR1 or Ctrl-C. Collective.
-  /// Until the first call those signals end the job, as a second Ctrl-C always does.
+  /// Turns true, on all ranks at the same call, once any has had `request_stop`, SIGTERM, SIGUSR1 or Ctrl-C.
+  /// Collective. Those signals are caught from the first call until the job ends, except by ranks that are threads. A
+  /// second Ctrl-C always ends the program.
   [[nodiscard]] bool should_stop(CallSite site = CallSite::current());
+  /// Turns `should_stop` true for this job. Any thread may call it, on any rank's `Fabric`, and so may a signal
+  /// handler.
+  void request_stop() const noexcept;
 
   /// For `for (auto& batch : fabric.progress(loader))`, or any other range. Rank 0 shows on stderr the count, the rate,
   /// the time left and what has been logged meanwhile: as a bar on a terminal, and as a line now and then elsewhere.
@@ -253,7 +259,6 @@ class Fabric {
   }
 
  private:
-  friend Fabric launch(Options options);
   friend struct detail::Runtime;
 
   explicit Fabric(std::shared_ptr<detail::Runtime> runtime);
@@ -280,5 +285,30 @@ class Fabric {
 /// once all have got here. The calling process is the host's first rank, and its exit status is the job's.
 /// Under torchrun, srun or mpirun it starts nothing, and joins the processes that they started.
 [[nodiscard]] Fabric launch(Options options = {});
+
+namespace detail {
+
+using RankFunction = std::function<void(Fabric& fabric, int rank)>;
+void launch_threads(Options options, const RankFunction& function);
+
+}  // namespace detail
+
+/// Calls `function` once for each rank, each on a new thread of this process, and returns rank 0's result when all have
+/// finished. The ranks share `function` and what it captures. If one throws, the others get a `CommunicationError`, and
+/// this rethrows the first cause. It starts no process and installs no handler, and any thread may call it at any time.
+template <std::invocable<Fabric&> Function>
+auto launch(Options options, Function&& function) {
+  using Result = std::decay_t<std::invoke_result_t<Function&, Fabric&>>;
+  if constexpr (std::is_void_v<Result>) {
+    detail::launch_threads(std::move(options), [&](Fabric& fabric, int /*rank*/) { std::invoke(function, fabric); });
+  } else {
+    std::optional<Result> result;
+    detail::launch_threads(std::move(options), [&](Fabric& fabric, int rank) {
+      Result own = std::invoke(function, fabric);
+      if (rank == 0) result.emplace(std::move(own));
+    });
+    return Result(std::move(*result));
+  }
+}
 
 }  // namespace heddle

@@ -5,11 +5,11 @@
 #include <optional>
 
 #include "comm/group.h"
-#include "launch/process_registry.h"
+#include "launch/background_task.h"
 
 namespace heddle::checkpoint {
 
-/// Runs one job's saves on another thread, one at a time. Its destructor and the process's exit both wait for the save.
+/// Runs one job's saves on another thread, one at a time. Its destructor and the rank's end both wait for the save.
 class BackgroundSaver {
  public:
   /// Collective. `save` gets a duplicate of `world`, so that its collectives do not mix with the training loop's.
@@ -20,7 +20,7 @@ class BackgroundSaver {
   std::optional<BackgroundTask> task_;
 };
 
-/// Waits for the saves of every job in this process, since one job may load what another saved. Throws their error.
-void finish_background_saves();
+/// Waits for this rank's saves, and for the process's, since one job may load what another saved. Throws their error.
+void finish_background_saves(const Group& world);
 
 }  // namespace heddle::checkpoint

@@ -40,6 +40,7 @@ struct JobBoard::Entry {
   std::atomic<pid_t> process;
   std::atomic<platform::ProcessState> state;
   std::atomic<int> exit_status;  // status + 1
+  std::atomic<bool> before_launch;
 
   std::atomic<std::uint32_t> revision;  // odd while the wait is being written
   std::atomic<std::uint64_t> group;
@@ -55,11 +56,20 @@ struct JobBoard::Entry {
   std::array<char, 16384> failure_text;
 };
 
-std::unique_ptr<SharedMemory> JobBoard::allocate(int ranks) {
-  return SharedMemory::create(sizeof(Header) + (ranks * sizeof(Entry)) + kBulletinBytes);
+std::size_t JobBoard::bytes_needed(int ranks) { return sizeof(Header) + (ranks * sizeof(Entry)) + kBulletinBytes; }
+
+std::unique_ptr<SharedMemory> JobBoard::allocate(int ranks) { return SharedMemory::create(bytes_needed(ranks)); }
+
+std::vector<std::shared_ptr<JobBoard>> JobBoard::for_threads(int ranks, std::chrono::seconds watchdog) {
+  const std::shared_ptr<SharedMemory> memory = SharedMemory::create_private(bytes_needed(ranks));
+  std::vector boards = {std::make_shared<JobBoard>(memory, 0, Roster{std::vector<int>(ranks, 0), {""}}, watchdog)};
+  for (int rank = 1; rank < ranks; ++rank) boards.push_back(std::make_shared<JobBoard>(memory, rank));
+  const auto of_groups = std::make_shared<ThreadMemory>();
+  for (const auto& board : boards) board->thread_memory_ = of_groups;
+  return boards;
 }
 
-JobBoard::JobBoard(std::unique_ptr<SharedMemory> memory, int own_rank, const Roster& roster,
+JobBoard::JobBoard(std::shared_ptr<SharedMemory> memory, int own_rank, const Roster& roster,
                    std::chrono::seconds watchdog)
     : memory_(std::move(memory)), own_rank_(own_rank), bulletins_(bulletin_space(*memory_)) {
   header().ranks = static_cast<int>(roster.host_of.size());
@@ -74,7 +84,7 @@ JobBoard::JobBoard(std::unique_ptr<SharedMemory> memory, int own_rank, const Ros
   find_local_ranks();
 }
 
-JobBoard::JobBoard(std::unique_ptr<SharedMemory> memory, int own_rank)
+JobBoard::JobBoard(std::shared_ptr<SharedMemory> memory, int own_rank)
     : memory_(std::move(memory)), own_rank_(own_rank), bulletins_(bulletin_space(*memory_)) {
   find_local_ranks();
 }
@@ -114,6 +124,15 @@ void JobBoard::set_state(int rank, platform::ProcessState state) {
   if (entry(rank).state.exchange(state) != state) entry(rank).revision += 2;
 }
 
+void JobBoard::set_before_launch(int rank, bool before) { entry(rank).before_launch = before; }
+
+std::string JobBoard::advice_on_end_of(int rank) const {
+  if (!entry(rank).before_launch) return "";
+  return "\n  It had not reached heddle::launch. The program is started once for each rank, so all that comes before "
+         "that call happens several times. To train inside one running program, use heddle::launch(options, function), "
+         "whose ranks are threads.";
+}
+
 void JobBoard::post_wait(int rank, const Wait& wait) {
   const std::scoped_lock lock(mutex_);
   Entry& target = entry(rank);
@@ -150,7 +169,7 @@ void JobBoard::leave(int rank, int exit_status) {
   if (exit_status != 0) {
     const std::scoped_lock lock(mutex_);
     const std::string reason = rank == own_rank_ && error_is_current_ ? " after this error: " + error_ : "";
-    report({exit_status, concat(name_of(rank), " exited with status ", exit_status, reason)});
+    report({exit_status, concat(name_of(rank), " exited with status ", exit_status, reason, advice_on_end_of(rank))});
   }
   entry(rank).exit_status = exit_status + 1;
 }
@@ -171,8 +190,9 @@ std::vector<int> JobBoard::ranks_still_running() const {
 std::optional<std::string> JobBoard::why_not_coming(int rank) const {
   const bool left = exit_status(rank).has_value();  // read first: a failure is posted before the leaving
   if (const auto first = failure()) return first->text;
-  if (left) return name_of(rank) + " has returned from main. Every rank must make every collective call";
-  return std::nullopt;
+  if (!left) return std::nullopt;
+  return concat(name_of(rank), " has returned from ", thread_memory_ ? "the function that launch ran" : "main",
+                ". Every rank must make every collective call", advice_on_end_of(rank));
 }
 
 bool JobBoard::report(const Failure& failure) {

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "cluster/bulletins.h"
+#include "cluster/thread_memory.h"
 #include "os/platform.h"
 #include "os/shared_memory.h"
 
@@ -51,11 +52,15 @@ class JobBoard {
  public:
   static std::unique_ptr<SharedMemory> allocate(int ranks);
   /// Fills in new memory, for the host's first rank.
-  JobBoard(std::unique_ptr<SharedMemory> memory, int own_rank, const Roster& roster, std::chrono::seconds watchdog);
+  JobBoard(std::shared_ptr<SharedMemory> memory, int own_rank, const Roster& roster, std::chrono::seconds watchdog);
   /// Joins a board that `is_filled_in`.
-  JobBoard(std::unique_ptr<SharedMemory> memory, int own_rank);
+  JobBoard(std::shared_ptr<SharedMemory> memory, int own_rank);
   static bool is_filled_in(const SharedMemory& memory);
+  /// Each rank's view of a new board, for ranks that are threads of this process.
+  static std::vector<std::shared_ptr<JobBoard>> for_threads(int ranks, std::chrono::seconds watchdog);
 
+  /// Null unless the ranks are threads.
+  [[nodiscard]] ThreadMemory* thread_memory() const { return thread_memory_.get(); }
   [[nodiscard]] int descriptor() const { return memory_->descriptor(); }
   [[nodiscard]] Bulletins& bulletins() { return bulletins_; }
 
@@ -80,12 +85,17 @@ class JobBoard {
   [[nodiscard]] platform::ProcessState state_of(int rank) const;
   void set_state(int rank, platform::ProcessState state);
 
+  /// True from when Heddle starts the program again for `rank` until that process calls `launch`.
+  void set_before_launch(int rank, bool before);
+  /// What to add to the news of that rank's end. Empty unless it came before `launch`.
+  [[nodiscard]] std::string advice_on_end_of(int rank) const;
+
   void post_wait(int rank, const Wait& wait);
   [[nodiscard]] Wait wait_of(int rank) const;
   /// Changes whenever the rank's wait or state does.
   [[nodiscard]] std::uint32_t revision_of(int rank) const;
 
-  /// Records that `rank`'s process is ending with `exit_status`; anything but 0 is a failure.
+  /// Records that `rank` is ending with `exit_status`; anything but 0 is a failure.
   void leave(int rank, int exit_status);
   [[nodiscard]] std::optional<int> exit_status(int rank) const;
   [[nodiscard]] std::vector<int> ranks_still_running() const;
@@ -112,11 +122,13 @@ class JobBoard {
  private:
   struct Header;
   struct Entry;
+  static std::size_t bytes_needed(int ranks);
   [[nodiscard]] Header& header() const;
   [[nodiscard]] Entry& entry(int rank) const;
   void find_local_ranks();
 
-  std::unique_ptr<SharedMemory> memory_;
+  std::shared_ptr<SharedMemory> memory_;
+  std::shared_ptr<ThreadMemory> thread_memory_;
   int own_rank_;
   Bulletins bulletins_;
   std::vector<int> local_ranks_;

@@ -184,6 +184,18 @@ Cluster detect_cluster(const Options& options) {
   return cluster;
 }
 
+void require_one_process(const Options& options) {
+  constexpr const char* kWayOut =
+      "launch(options, function) runs every rank in this process. For a job of several processes, write auto fabric = "
+      "heddle::launch(options).";
+  if (options.num_nodes == 1) return;
+  if (options.num_nodes) throw UsageError(concat("[launch] num_nodes = ", *options.num_nodes, ", but ", kWayOut));
+  if (const auto launched = from_launcher(); launched && launched->world_size > 1) {
+    throw UsageError(concat("[launch] This process is one of ", launched->world_size, " from ", launched->launcher,
+                            ", but ", kWayOut, " If each process is to train by itself, set num_nodes = 1."));
+  }
+}
+
 void require_same_counts(const Cluster& cluster, const Options& options) {
   if (cluster.launcher.empty()) return;
   const auto nodes = cluster.is_one_host() ? 1 : cluster.num_nodes;

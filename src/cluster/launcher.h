@@ -32,6 +32,9 @@ struct Cluster {
 /// Throws a `UsageError` if the variables are incomplete, or contradict each other or the options.
 Cluster detect_cluster(const Options& options);
 
+/// For ranks that are threads. Throws a `UsageError` if the options or a launcher ask for a job of several processes.
+void require_one_process(const Options& options);
+
 /// Throws unless the options' counts are those that the launcher has given.
 void require_same_counts(const Cluster& cluster, const Options& options);
 

@@ -2,7 +2,7 @@
 
 namespace heddle {
 
-/// Where this process stands in its job.
+/// Where a rank stands in its job.
 struct Placement {
   int rank = 0;
   int world_size = 1;

@@ -12,12 +12,15 @@ namespace heddle {
 namespace {
 
 /// Joins `neighbours`, which are ranks of the group, through memory that the first of them makes.
-c10::intrusive_ptr<c10d::Backend> connect_host(Bulletins& bulletins, const std::string& key,
+c10::intrusive_ptr<c10d::Backend> connect_host(JobBoard& board, const std::string& key,
                                                const std::vector<int>& neighbours, int rank, const WaitPolicy& policy) {
   const int size = static_cast<int>(neighbours.size());
   const int local_rank = static_cast<int>(std::ranges::find(neighbours, rank) - neighbours.begin());
-  std::unique_ptr<SharedMemory> memory;
-  if (local_rank == 0) {
+  Bulletins& bulletins = board.bulletins();
+  std::shared_ptr<SharedMemory> memory;
+  if (ThreadMemory* among_threads = board.thread_memory()) {
+    memory = among_threads->find_or_make(key, ShmChannel::bytes_needed(size));
+  } else if (local_rank == 0) {
     memory = SharedMemory::create(ShmChannel::bytes_needed(size));
     bulletins.post(key, memory->path(), Bulletins::Reach::kThisHost);
   } else {
@@ -27,7 +30,7 @@ c10::intrusive_ptr<c10d::Backend> connect_host(Bulletins& bulletins, const std::
     check(late ? std::optional(neighbours[*late]) : late, waited);
   };
   auto backend = make_shm_backend(std::move(memory), local_rank, size, {policy.may_spin, check});
-  backend->barrier();  // the path is good only while its owner lives
+  backend->barrier();  // the memory can be found only while its maker holds it
   return backend;
 }
 
@@ -48,7 +51,7 @@ Backends connect_backends(const CommContext& context, const std::string& name, c
   }
 
   const std::vector<int>& neighbours = links.ranks_by_host[links.own_host];
-  if (neighbours.size() > 1) links.local = connect_host(board.bulletins(), name + "/memory", neighbours, rank, policy);
+  if (neighbours.size() > 1) links.local = connect_host(board, name + "/memory", neighbours, rank, policy);
   const int hosts = static_cast<int>(links.ranks_by_host.size());
   if (hosts == 1) return {links.local, links.local};
 

@@ -40,6 +40,8 @@ class BlockingBackend : public c10d::Backend {
  private:
   struct FinishedWork final : c10d::Work {
     FinishedWork() { finish(); }
+    // LibTorch's own would make a registry for the calling thread, which it never frees.
+    bool wait(std::chrono::milliseconds /*timeout*/) override { return true; }
   };
 
   WorkPtr finished_ = c10::make_intrusive<FinishedWork>();

@@ -11,8 +11,10 @@
 
 namespace heddle {
 
+class DeviceConnections;
 class DeviceWatch;
 class JobBoard;
+class TaskList;
 class ThreadGate;
 class Timeline;
 
@@ -22,7 +24,7 @@ enum class HostBackend : std::uint8_t { kSharedMemory, kGloo };
 /// What all the connections of one job have in common.
 struct CommContext {
   /// Null in a job of one rank.
-  JobBoard* board = nullptr;
+  std::shared_ptr<JobBoard> board = {};
   HostBackend host_backend = HostBackend::kSharedMemory;
   std::chrono::seconds timeout{};
   /// Empty: the one that has the board's address.
@@ -42,6 +44,9 @@ struct CommContext {
   std::shared_ptr<ThreadGate> gate = {};
   /// Null unless the job is profiled.
   std::shared_ptr<Timeline> timeline = {};
+  /// Both are null unless the ranks are threads. A process keeps its connections and its tasks until it exits.
+  std::shared_ptr<DeviceConnections> device_connections = {};
+  std::shared_ptr<TaskList> tasks = {};
 };
 
 }  // namespace heddle

@@ -3,12 +3,13 @@
 #include <ATen/ops/ones.h>
 #include <heddle/error.h>
 
+#include <array>
 #include <future>
-#include <map>
 #include <thread>
 
 #include "base/text.h"
 #include "cluster/job_board.h"
+#include "comm/device_connections.h"
 #include "comm/route.h"
 #include "device/selection.h"
 
@@ -37,9 +38,16 @@ std::future<BackendPointer> start_connecting(const CommContext& context, const s
   CommContext lasting = context;
   lasting.device_watch = nullptr;
   lasting.timeline = nullptr;
+  lasting.tasks = nullptr;
   std::packaged_task<BackendPointer()> task([connect = kind.connect, lasting, name, members, rank] {
     make_current(lasting.device);
     BackendPointer backend = connect(lasting, name, members, rank, lasting_policy(lasting));
+    if (lasting.device_connections) {
+      lasting.device_connections->add([backend, device = lasting.device] {
+        adopt_device(device);
+        backend->abort();
+      });
+    }
     const at::Tensor count = at::ones({1}, at::device(lasting.device).dtype(at::kInt));
     Route{*backend, lasting.device}.all_reduce(count, Reduce::kSum);
     TORCH_CHECK(count.item<int>() == backend->getSize(), "its first sum is wrong");
@@ -53,8 +61,12 @@ std::future<BackendPointer> start_connecting(const CommContext& context, const s
 }  // namespace
 
 std::optional<DeviceBackend>& device_backend_of(c10::DeviceType type) {
-  static std::map<c10::DeviceType, std::optional<DeviceBackend>> backends = {{c10::kCUDA, nccl_backend()}};
-  return backends[type];
+  static auto backends = [] {
+    std::array<std::optional<DeviceBackend>, c10::COMPILE_TIME_MAX_DEVICE_TYPES> all;
+    all[static_cast<std::size_t>(c10::kCUDA)] = nccl_backend();
+    return all;
+  }();
+  return backends.at(static_cast<std::size_t>(type));
 }
 
 std::string describe_device_backend(const CommContext& context) {

@@ -17,7 +17,7 @@ struct DeviceBackend {
   std::string name;
   /// A text that two ranks have in common exactly if the backend would refuse them for sharing a device, or none.
   std::function<std::string(c10::Device)> identity_of;
-  /// Called on the program's thread before `connect`.
+  /// Called on the program's thread before `connect`. Only its first call may change anything.
   std::function<void(const CommContext&)> prepare;
   /// Connects `members[rank]`, on a thread that may be left behind. `policy` is good for as long as the process lives.
   std::function<c10::intrusive_ptr<c10d::Backend>(const CommContext& context, const std::string& name,

@@ -26,7 +26,7 @@ void copy_bytes(std::byte* to, const std::byte* from, std::size_t bytes) {
 
 class ShmBackend final : public BlockingBackend {
  public:
-  ShmBackend(std::unique_ptr<SharedMemory> memory, int rank, int size, WaitPolicy policy)
+  ShmBackend(std::shared_ptr<SharedMemory> memory, int rank, int size, WaitPolicy policy)
       : BlockingBackend(rank, size),
         channel_(std::move(memory), rank, size, std::move(policy)),
         piece_bytes_(ShmChannel::kSlotBytes / size / kCacheLine * kCacheLine),
@@ -135,7 +135,7 @@ class ShmBackend final : public BlockingBackend {
 
 }  // namespace
 
-c10::intrusive_ptr<c10d::Backend> make_shm_backend(std::unique_ptr<SharedMemory> memory, int rank, int size,
+c10::intrusive_ptr<c10d::Backend> make_shm_backend(std::shared_ptr<SharedMemory> memory, int rank, int size,
                                                    WaitPolicy policy) {
   return c10::make_intrusive<ShmBackend>(std::move(memory), rank, size, std::move(policy));
 }

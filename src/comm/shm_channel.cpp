@@ -23,7 +23,7 @@ struct alignas(128) ShmChannel::Progress {
 
 std::size_t ShmChannel::bytes_needed(int size) { return size * (sizeof(Progress) + (2 * kSlotBytes)); }
 
-ShmChannel::ShmChannel(std::unique_ptr<SharedMemory> memory, int rank, int size, WaitPolicy policy)
+ShmChannel::ShmChannel(std::shared_ptr<SharedMemory> memory, int rank, int size, WaitPolicy policy)
     : memory_(std::move(memory)), rank_(rank), size_(size), policy_(std::move(policy)) {}
 
 ShmChannel::Progress& ShmChannel::progress(int rank) const {

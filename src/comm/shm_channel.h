@@ -17,7 +17,7 @@ class ShmChannel {
   static constexpr std::size_t kSlotBytes = std::size_t{1} << 20;
   static std::size_t bytes_needed(int size);
 
-  ShmChannel(std::unique_ptr<SharedMemory> memory, int rank, int size, WaitPolicy policy);
+  ShmChannel(std::shared_ptr<SharedMemory> memory, int rank, int size, WaitPolicy policy);
 
   [[nodiscard]] std::byte* outbox() const { return slot(rank_, round_ + 1); }
   void exchange();
@@ -29,7 +29,7 @@ class ShmChannel {
   [[nodiscard]] std::byte* slot(int rank, std::uint32_t round) const;
   void await(int sender) const;
 
-  std::unique_ptr<SharedMemory> memory_;
+  std::shared_ptr<SharedMemory> memory_;
   int rank_;
   int size_;
   WaitPolicy policy_;

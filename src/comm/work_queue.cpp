@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "compat/thread_limit.h"
 #include "device/selection.h"
 
 namespace heddle {
@@ -35,7 +36,10 @@ std::uint64_t WorkQueue::post(std::function<void()> task) {
   std::unique_lock lock(mutex_);
   if (!thread_.joinable()) {
     stream_ = side_stream(device_);
-    thread_ = std::thread([this] { run(); });
+    thread_ = std::thread([this, limit = ThreadLimit()] {
+      limit.inherit();
+      run();
+    });
   }
   const std::uint64_t ticket = finished_ + tasks_.size() + 1;
   if (stream_) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <c10/core/AutogradState.h>
 #include <torch/csrc/autograd/function.h>
 
 #include <cstdint>
@@ -30,5 +31,8 @@ std::string current_backward_function();
 
 /// Whether this thread is running a backward pass, or `torch::autograd::grad`.
 bool in_backward_pass();
+
+/// From now on the calling thread runs its backward passes itself, on an accelerator too.
+inline void keep_backward_on_this_thread() { c10::AutogradState::get_tls_state().set_multithreading_enabled(false); }
 
 }  // namespace heddle

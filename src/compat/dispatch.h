@@ -3,6 +3,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/library.h>
 
+#include <mutex>
 #include <span>
 
 #include "compat/dispatch_keys.h"
@@ -15,13 +16,20 @@ inline void register_fallback(c10::DispatchKey key, torch::CppFunction kernel) {
   (new torch::Library(torch::Library::IMPL, "_", key, __FILE__, __LINE__))->fallback(std::move(kernel));
 }
 
+/// Operators that have no kernel on `key` skip it.
+inline void let_operators_through(c10::DispatchKey key) {
+  static std::mutex mutex;  // two jobs may want kernels on one key at the same time
+  const std::scoped_lock lock(mutex);
+  if (!c10::Dispatcher::singleton().hasBackendFallbackForDispatchKey(key)) {
+    register_fallback(key, torch::CppFunction::makeFallthrough());
+  }
+}
+
 /// Runs `Kernel` on `key` for the ATen operators that `wanted` picks. The others pass through at no cost.
 /// Call it once for each kernel.
 template <c10::BoxedKernel::BoxedKernelFunction_withDispatchKeys* Kernel>
 void intercept_operators(c10::DispatchKey key, bool (*wanted)(const c10::FunctionSchema&)) {
-  if (!c10::Dispatcher::singleton().hasBackendFallbackForDispatchKey(key)) {
-    register_fallback(key, torch::CppFunction::makeFallthrough());
-  }
+  let_operators_through(key);
   auto* aten = new torch::Library(torch::Library::IMPL, "aten", key, __FILE__, __LINE__);
   for (const c10::OperatorName& name : c10::Dispatcher::singleton().getAllOpNames()) {
     if (name.getNamespace() != "aten") continue;

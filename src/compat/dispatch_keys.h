@@ -7,9 +7,9 @@
 namespace heddle {
 
 // LibTorch 2.11 to 2.16 registers nothing on these four.
-/// Gives a dataset's random draws a generator of their own.
-constexpr c10::DispatchKey kDatasetRandomKey = c10::DispatchKey::TESTING_ONLY_GenericMode;
-/// Inside `forward`: synchronises batch norm, and supplies the default dtype.
+/// Gives the random draws of a dataset, or of a rank that is a thread, a generator of their own.
+constexpr c10::DispatchKey kRandomKey = c10::DispatchKey::TESTING_ONLY_GenericMode;
+/// Inside `forward`: synchronises batch norm, supplies the default dtype, and reuses autocast's casts.
 constexpr c10::DispatchKey kForwardKey = c10::DispatchKey::TESTING_ONLY_GenericWrapper;
 /// Sharded tensors carry it, and an `OperatorWatch` adds it to its thread.
 constexpr c10::DispatchKey kInterceptKey = c10::DispatchKey::DeferredInit;
@@ -25,7 +25,7 @@ static_assert(kInterceptKey > c10::DispatchKey::AutocastPrivateUse1,
               "a sharded weight must be seen before autocast casts it or autograd saves it");
 static_assert(kForwardKey > kInterceptKey,
               "synchronised batch norm must be split into operators before its weights are gathered");
-static_assert(kDatasetRandomKey > kInterceptKey, "an OperatorWatch must see the generator that a draw really uses");
+static_assert(kRandomKey > kInterceptKey, "an OperatorWatch must see the generator that a draw really uses");
 static_assert(c10::DispatchKey::AutogradFunctionality > c10::DispatchKey::BackendSelect &&
                   c10::DispatchKey::BackendSelect > c10::DispatchKey::Dense,
               "Heddle's CPU kernels must run after autograd and before LibTorch's");
@@ -44,12 +44,7 @@ inline ThreadKeys thread_keys() { return c10::impl::tls_local_dispatch_key_set()
 using ThreadKeysGuard = c10::impl::ForceDispatchKeyGuard;
 
 /// The keys under which an operator goes straight to its kernel, and so do those that it calls.
-inline ThreadKeys kernel_keys() {
-  ThreadKeys keys = thread_keys();
-  keys.included_ = c10::DispatchKeySet(c10::DispatchKey::BackendSelect);
-  keys.excluded_ = c10::autocast_dispatch_keyset | c10::autograd_dispatch_keyset_with_ADInplaceOrView;
-  return keys;
-}
+ThreadKeys kernel_keys();
 
 /// Turns autocast off on this thread, for all devices, while it lives.
 class NoAutocastGuard {

@@ -36,6 +36,7 @@
 #include <ATen/ops/requires_grad_ops.h>
 #include <ATen/ops/resize_as_ops.h>
 #include <ATen/ops/resize_ops.h>
+#include <ATen/ops/to_ops.h>
 #include <ATen/ops/unsafe_split_ops.h>
 #include <ATen/ops/unsafe_split_with_sizes_ops.h>
 #include <ATen/ops/values_ops.h>
@@ -72,6 +73,9 @@ bool is_batch_norm(const c10::FunctionSchema& schema) { return is_one_of<ops::ba
 bool is_instance_norm(const c10::FunctionSchema& schema) { return is_one_of<ops::instance_norm>(schema); }
 bool is_running_statistic(const c10::Argument& argument) { return argument.name().starts_with("running_"); }
 
+bool is_to_dtype(const c10::FunctionSchema& schema) {
+  return is_one_of<ops::to_dtype>(schema) && schema.overload_name() == ops::to_dtype::overload_name;
+}
 bool is_to_copy(const c10::FunctionSchema& schema) { return is_one_of<ops::_to_copy>(schema); }
 bool is_zero_in_place(const c10::FunctionSchema& schema) { return is_one_of<ops::zero_>(schema); }
 

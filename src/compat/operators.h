@@ -16,6 +16,8 @@ bool is_running_statistic(const c10::Argument& argument);
 
 /// `_to_copy(self, dtype, ...)`, in which autocast's casts end.
 bool is_to_copy(const c10::FunctionSchema& schema);
+/// `to(self, dtype, non_blocking, copy, memory_format)`, with which they begin.
+bool is_to_dtype(const c10::FunctionSchema& schema);
 /// `zero_(self)`, which `zero_grad` may call.
 bool is_zero_in_place(const c10::FunctionSchema& schema);
 /// Whether it reads only its arguments' shapes and flags. Views count: one that has to copy calls another operator.

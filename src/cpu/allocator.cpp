@@ -96,11 +96,13 @@ void install_host_allocator() {
   replace_cpu_allocator(host_allocator());
 }
 
-void set_host_caching(HostCaching caching, int local_ranks) {
+void set_host_caching(HostCaching caching, int local_processes) {
   constexpr std::size_t kMiB = std::size_t{1} << 20;
-  const std::size_t most = std::min(1024 * kMiB, platform::host_memory().total / 16 / local_ranks);
+  const std::size_t most = std::min(1024 * kMiB, platform::host_memory().total / 16 / local_processes);
   cache().set_limits({.largest_block = caching == HostCaching::kAll ? most : kMiB, .spare = most});
 }
+
+void trim_host_cache() { cache().trim(); }
 
 std::optional<TensorBytes> host_tensor_bytes() {
   if (current_cpu_allocator() != host_allocator()) return std::nullopt;

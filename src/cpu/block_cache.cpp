@@ -28,11 +28,18 @@ BlockCache::~BlockCache() {
 
 void BlockCache::set_limits(Limits limits) {
   const std::scoped_lock lock(mutex_);
-  if (limits.spare < limits_.spare || limits.largest_block < limits_.largest_block) {
-    unmap_unused_segments();
-    for (const auto& [start, bytes] : gaps_) discard(start, bytes);
-  }
+  if (limits.spare < limits_.spare || limits.largest_block < limits_.largest_block) drop_spare_memory();
   limits_ = limits;
+}
+
+void BlockCache::trim() {
+  const std::scoped_lock lock(mutex_);
+  drop_spare_memory();
+}
+
+void BlockCache::drop_spare_memory() {
+  unmap_unused_segments();
+  for (const auto& [start, bytes] : gaps_) discard(start, bytes);
 }
 
 std::byte* BlockCache::take(std::size_t bytes) {

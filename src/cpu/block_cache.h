@@ -25,6 +25,8 @@ class BlockCache {
   BlockCache& operator=(const BlockCache&) = delete;
 
   void set_limits(Limits limits);
+  /// Gives the system all that is not in use.
+  void trim();
 
   /// `bytes` must be a multiple of the alignment wanted. Null if the system has no more.
   std::byte* take(std::size_t bytes);
@@ -42,6 +44,7 @@ class BlockCache {
 
   std::byte* map_segment(Segment segment);
   void unmap_unused_segments();
+  void drop_spare_memory();
   void add_gap(std::byte* start, std::size_t bytes);
   void remove_gap(Gaps::iterator gap);
 

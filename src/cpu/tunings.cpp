@@ -57,6 +57,8 @@ void use_kernels_of(Tunings tunings) {
   bits_in_use = tunings.bits();
 }
 
-bool is_in_use(Tuning tuning) { return Tunings(bits_in_use.load(std::memory_order_relaxed)).has(tuning); }
+Tunings tunings_in_use() { return Tunings(bits_in_use.load(std::memory_order_relaxed)); }
+
+bool is_in_use(Tuning tuning) { return tunings_in_use().has(tuning); }
 
 }  // namespace heddle

@@ -44,6 +44,7 @@ class Tunings {
 
 /// From now on, operators on CPU tensors take these tunings' kernels, and no others.
 void use_kernels_of(Tunings tunings);
+Tunings tunings_in_use();
 bool is_in_use(Tuning tuning);
 
 }  // namespace heddle

@@ -10,7 +10,6 @@
 #include "base/text.h"
 #include "compat/generators.h"
 #include "compat/operator_tap.h"
-#include "data/random_scope.h"
 #include "device/selection.h"
 #include "device/timeline.h"
 
@@ -34,7 +33,7 @@ Loader::Loader(BatchSource source, const torch::data::DataLoaderOptions& batchin
       context_(std::move(context)),
       uploader_(context_.device, source_.map_tensors),
       site_(site),
-      fallback_seed_(options.seed.value_or(default_cpu_generator().current_seed())),
+      fallback_seed_(options.seed.value_or(default_generator().current_seed())),
       samples_per_epoch_(source_.size.value_or(0)) {
   if (options_.tail == Tail::kAuto) options_.tail = source_.order == Order::kSequential ? Tail::kUneven : Tail::kPad;
   validate();

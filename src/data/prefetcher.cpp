@@ -28,6 +28,7 @@ void Prefetcher::stop() {
 
 void Prefetcher::work(std::size_t worker, std::size_t workers) {
   at::init_num_threads();
+  thread_limit_.inherit();
   for (std::size_t step = worker;; step += workers) {
     {
       std::unique_lock lock(mutex_);

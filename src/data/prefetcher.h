@@ -12,6 +12,8 @@
 #include <thread>
 #include <vector>
 
+#include "compat/thread_limit.h"
+
 namespace heddle {
 
 /// Makes batches ahead of their use on worker threads, and hands them over in order.
@@ -45,6 +47,7 @@ class Prefetcher {
   std::map<std::size_t, Outcome> finished_;
   std::size_t next_step_ = 0;
   bool stopping_ = false;
+  ThreadLimit thread_limit_;
   std::vector<std::thread> threads_;
 };
 

@@ -9,6 +9,7 @@
 
 #include "base/text.h"
 #include "compat/device_backends.h"
+#include "compat/generators.h"
 
 namespace heddle {
 namespace {
@@ -103,20 +104,14 @@ void adopt_device(c10::Device device) noexcept try {
 } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
 }
 
-void prepare_device(c10::Device device, const Options& options) {
-  at::Context& context = at::globalContext();
-  if (!device.is_cpu()) context.lazyInitDevice(device.type());
+void prepare_device(c10::Device device) {
+  if (!device.is_cpu()) at::globalContext().lazyInitDevice(device.type());
   make_current(device);
-  if (options.tf32) {
-    context.setAllowTF32CuBLAS(*options.tf32);
-    context.setAllowTF32CuDNN(*options.tf32);
-  }
-  if (options.cudnn_benchmark) context.setBenchmarkCuDNN(*options.cudnn_benchmark);
 }
 
 void seed_generators(c10::Device device, std::uint64_t seed) {
   for (const c10::Device each : {c10::Device(DeviceType::CPU), device}) {
-    at::Generator generator = at::globalContext().defaultGenerator(each);
+    at::Generator generator = default_generator(each);
     const std::scoped_lock lock(generator.mutex());
     generator.set_current_seed(seed);
   }

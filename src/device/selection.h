@@ -21,10 +21,10 @@ void make_current(c10::Device device);
 /// current device, which is the first GPU by default. A device that has failed says so at its next use.
 void adopt_device(c10::Device device) noexcept;
 
-/// Starts the device, makes it current, and applies the options for its kernels.
-void prepare_device(c10::Device device, const Options& options);
+/// Starts the device, and makes it current.
+void prepare_device(c10::Device device);
 
-/// Seeds the default generators of the CPU and of `device`.
+/// Seeds the calling thread's default generators of the CPU and of `device`.
 void seed_generators(c10::Device device, std::uint64_t seed);
 
 }  // namespace heddle

@@ -10,7 +10,6 @@
 #include "data/loader.h"
 #include "device/memory.h"
 #include "device/selection.h"
-#include "launch/stop_signals.h"
 #include "logging/progress_bar.h"
 #include "parallel/full_parameters.h"
 #include "parallel/masked_mean.h"
@@ -55,6 +54,7 @@ void Fabric::seed(std::uint64_t seed, CallSite site) {
   runtime_->data_order.seed = broadcast(seed, 0, site);
   ++runtime_->data_order.seedings;
   const std::uint64_t common = runtime_->mesh.tensor->size() > 1 ? runtime_->data_order.seed.value_or(seed) : seed;
+  const GeneratorScope draws(runtime_->generator);
   seed_generators(device(), data_rank() == 0 ? common : mix(common, data_rank()));
 }
 
@@ -153,9 +153,11 @@ void Fabric::barrier(CallSite site) const {
 
 bool Fabric::should_stop(CallSite site) {
   const auto turn = runtime_->take_turn();
-  catch_stop_signals();
+  runtime_->stop_request.listen();
   return runtime_->stop_poll->should_stop({"should_stop", site});
 }
+
+void Fabric::request_stop() const noexcept { runtime_->stop_request.ask(); }
 
 void Fabric::rank_zero_first(const std::function<void()>& work, CallSite site) const {
   for (const bool zeros_turn : {true, false}) {

@@ -11,7 +11,7 @@ void Fabric::save(const std::filesystem::path& path, const State& state, SaveOpt
   save_checkpoint(*runtime_, path, state, options, site);
 }
 
-void Fabric::finish_saving() { checkpoint::finish_background_saves(); }
+void Fabric::finish_saving() { checkpoint::finish_background_saves(*runtime_->mesh.world); }
 
 Mismatches Fabric::load(const std::filesystem::path& path, const State& state, LoadOptions options, CallSite site) {
   const auto turn = runtime_->take_turn();

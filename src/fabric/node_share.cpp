@@ -9,6 +9,7 @@
 
 #include "base/text.h"
 #include "comm/device_backend.h"
+#include "compat/thread_limit.h"
 #include "os/environment.h"
 #include "os/platform.h"
 
@@ -66,7 +67,7 @@ std::optional<std::string> check_devices_differ(Group& world, bool may_share) {
 
 CpuShare find_cpu_share(Group& world, const Placement& placement) {
   const std::vector<int> own = platform::allowed_cpus();
-  const JobBoard* board = world.context().board;
+  const JobBoard* board = world.context().board.get();
   world.agree({"launch, dividing the CPUs"});
   const std::vector<std::string> claims = world.all_gather(concat(placement.node_rank, " ", join(own, " ")));
   std::vector<std::vector<int>> neighbours;
@@ -85,11 +86,16 @@ CpuShare find_cpu_share(Group& world, const Placement& placement) {
   return share;
 }
 
-void take_threads(const CpuShare& share) {
-  if (read_variable("OMP_NUM_THREADS") || read_variable("MKL_NUM_THREADS")) return;
+std::optional<std::string> take_threads(const CpuShare& share, bool is_thread) {
+  if (read_variable("OMP_NUM_THREADS") || read_variable("MKL_NUM_THREADS")) return std::nullopt;
+  if (is_thread) {
+    if (ThreadLimit::set(share.threads(at::get_num_threads()))) return std::nullopt;
+    return "This LibTorch has one pool of CPU threads for the whole process, so the ranks and the host share it.";
+  }
   // LibTorch's default counts physical cores, but knows nothing of quotas. Static, so a second launch divides the same.
   static const int kAlone = at::get_num_threads();
   if (share.threads(kAlone) != at::get_num_threads()) at::set_num_threads(share.threads(kAlone));
+  return std::nullopt;
 }
 
 }  // namespace heddle

@@ -28,7 +28,8 @@ std::optional<std::string> check_devices_differ(Group& world, bool may_share);
 /// Collective.
 CpuShare find_cpu_share(Group& world, const Placement& placement);
 
-/// Sets LibTorch's number of threads, unless OMP_NUM_THREADS has decided.
-void take_threads(const CpuShare& share);
+/// Sets LibTorch's number of threads, unless OMP_NUM_THREADS has decided: for the process, or for the calling thread if
+/// the rank `is_thread`. Returns a notice if that cannot be done.
+std::optional<std::string> take_threads(const CpuShare& share, bool is_thread);
 
 }  // namespace heddle

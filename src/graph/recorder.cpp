@@ -1,6 +1,5 @@
 #include "graph/recorder.h"
 
-#include <ATen/Context.h>
 #include <c10/core/GradMode.h>
 #include <c10/util/ScopeExit.h>
 
@@ -11,6 +10,7 @@
 #include "base/text.h"
 #include "compat/autograd_graph.h"
 #include "compat/dispatch.h"
+#include "compat/generators.h"
 #include "compat/operator_watch.h"
 #include "compat/operators.h"
 #include "compat/released_storage.h"
@@ -123,7 +123,7 @@ at::Generator Recorder::generator_for(std::span<const c10::IValue> arguments) {
     if (argument.isDevice()) device = argument.toDevice();
     for_each_tensor(argument, [&](const at::Tensor& tensor) { device = device.value_or(tensor.device()); });
   }
-  if (!generator.defined()) generator = at::globalContext().defaultGenerator(device.value_or(at::kCPU));
+  if (!generator.defined()) generator = default_generator(device.value_or(at::kCPU));
   if (streams_.follow(generator)) recording_.undo_log.add(generator);
   return generator;
 }

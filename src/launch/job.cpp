@@ -85,6 +85,7 @@ void Job::start() {
 
 std::uint32_t Job::add_launch(Timeouts timeouts) {
   timeout_ = timeouts.timeout;
+  board_->set_before_launch(board_->own_rank(), false);
   if (board_->is_leader()) board_->set_watchdog(timeouts.watchdog);
   return ++launches_;
 }
@@ -122,7 +123,7 @@ void Job::await_other_ranks() {
 
 void Job::on_exit(int status) {
   if (!process_.is_this_one()) return;
-  BackgroundTask::finish_all_at_exit();  // those that are older than this handler have not been finished yet
+  finish_tasks_at_exit();  // those that are older than this handler have not been finished yet
   flush_output();
   board_->leave(board_->own_rank(), status);
   if (board_->is_leader()) await_other_ranks();
@@ -137,7 +138,8 @@ void Job::on_terminate() {
   if (process_.is_this_one()) {
     const std::exception_ptr exception = std::current_exception();
     const std::string cause = exception ? " threw: " + text_of(exception) : " called std::terminate";
-    const bool first = board_->report({128 + SIGABRT, board_->name_of(board_->own_rank()) + cause});
+    const int rank = board_->own_rank();
+    const bool first = board_->report({128 + SIGABRT, board_->name_of(rank) + cause + board_->advice_on_end_of(rank)});
     const int job_status = leave_after_failure();
     if (!first) flush_and_exit(job_status);
 #ifdef __GLIBCXX__
@@ -170,7 +172,7 @@ Membership join_job(Cluster cluster, int local_size, Timeouts timeouts,
     send_to_console({.kind = ConsoleMessage::Kind::kFirstRank, .rank = cluster.rank, .text = concat(watchdog.count())});
   }
   if (cluster.world_size == 1) return {};
-  platform::require_several_ranks_can_run();
+  platform::require_ranks_can_be_processes();
 
   if (is_first && starts_ranks && cluster.world_size == local_size) {
     start_job(meet_on_one_host(local_size, timeouts.watchdog), starts_ranks);
@@ -179,13 +181,13 @@ Membership join_job(Cluster cluster, int local_size, Timeouts timeouts,
     start_job(meet(cluster, starts_ranks ? local_size : 1, ports, timeouts), starts_ranks);
   }
   Job& job = *registered_job();
-  JobBoard& board = job.board();
+  const JobBoard& board = *job.board();
   if (board.ranks() != cluster.world_size) {
     throw UsageError(concat("[launch] rank ", board.own_rank(), " asks for ", cluster.world_size,
                             " devices, but its job has ", board.ranks(),
                             " ranks. Every launch of several devices must ask for the same number."));
   }
-  return {placement_in(board, cluster), &board, job.add_launch(timeouts)};
+  return {placement_in(board, cluster), job.board(), job.add_launch(timeouts)};
 }
 
 }  // namespace heddle

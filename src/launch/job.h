@@ -31,7 +31,7 @@ class Job {
   void start();
   /// Takes over the limits of a `launch` call, and returns that call's number.
   std::uint32_t add_launch(Timeouts timeouts);
-  [[nodiscard]] JobBoard& board() const { return *board_; }
+  [[nodiscard]] const std::shared_ptr<JobBoard>& board() const { return board_; }
   /// Reports `cause` to the other ranks, and ends this process.
   [[noreturn]] void fail(const std::string& cause);
 
@@ -42,7 +42,7 @@ class Job {
   void on_exit(int status);
   [[noreturn]] void on_terminate();
 
-  std::unique_ptr<JobBoard> board_;
+  std::shared_ptr<JobBoard> board_;
   std::unique_ptr<Supervisor> supervisor_;  // null unless this rank starts the others
   std::unique_ptr<Watchdog> watchdog_;
   OwningProcess process_;  // a forked child inherits the handlers, but is no rank
@@ -56,7 +56,7 @@ class Job {
 struct Membership {
   Placement placement;
   /// Null in a job of one rank.
-  JobBoard* board = nullptr;
+  std::shared_ptr<JobBoard> board = {};
   /// Which `launch` call this is. Later ones reuse the ranks of the first.
   std::uint32_t launch_number = 0;
 };

@@ -80,8 +80,14 @@ pid_t spawn_rank(const Inheritance& info) {
   }
   for (char** variable = platform::environment(); *variable != nullptr; ++variable) variables.emplace_back(*variable);
 
+  const std::vector<int> sockets = platform::open_sockets();
   posix_spawn_file_actions_t actions;
   posix_spawn_file_actions_init(&actions);
+  // A rank would keep the program's ports busy and its connections open. Files and pipes stay: an argument may name
+  // one.
+  for (const int socket : sockets) {
+    if (socket > STDERR_FILENO && socket != console) posix_spawn_file_actions_addclose(&actions, socket);
+  }
   // Duplicating a descriptor onto itself lets it survive this exec alone.
   posix_spawn_file_actions_adddup2(&actions, info.board_descriptor, info.board_descriptor);
   if (console) {

@@ -16,6 +16,7 @@ void Supervisor::start() {
   const std::scoped_lock lock(mutex_);
   for (const int rank : std::span(board_.local_ranks()).subspan(1)) {
     try {
+      board_.set_before_launch(rank, true);
       const pid_t process = spawn_rank({rank, board_.descriptor()});
       running_[rank] = process;
       board_.set_process(rank, process);
@@ -37,7 +38,8 @@ bool Supervisor::reap() {
       return true;
     }
     if (result < 0 && errno == ECHILD) {  // the program ignores SIGCHLD, or reaps children itself
-      if (!board_.exit_status(rank)) board_.report({1, board_.name_of(rank) + " ended without returning from main"});
+      if (!board_.exit_status(rank))
+        board_.report({1, board_.name_of(rank) + " ended without returning from main" + board_.advice_on_end_of(rank)});
       return true;
     }
     return false;
@@ -53,7 +55,7 @@ void Supervisor::kill_all() {
 void Supervisor::post_end(int rank, int wait_status) {
   if (WIFSIGNALED(wait_status)) {
     const int signal = WTERMSIG(wait_status);
-    board_.report({128 + signal, board_.name_of(rank) + " " + describe_kill(signal)});
+    board_.report({128 + signal, board_.name_of(rank) + " " + describe_kill(signal) + board_.advice_on_end_of(rank)});
   } else {
     board_.leave(rank, WEXITSTATUS(wait_status));
   }

@@ -9,6 +9,7 @@
 #include <thread>
 
 #include "base/text.h"
+#include "cluster/waits.h"
 #include "launch/spawn.h"
 
 namespace heddle {
@@ -24,13 +25,11 @@ constexpr auto kLookInterval = 200ms;
 constexpr auto kLongestTick = 250ms;
 // After a failure, the program gets this long to reach a collective, which throws, and to unwind.
 constexpr auto kGrace = 3s;
-// Longer than a change takes to reach the board, from any host.
-constexpr auto kDeadlockCertainty = 1500ms;
 
 }  // namespace
 
 Watchdog::Watchdog(JobBoard& board, Supervisor* supervisor, std::unique_ptr<Relay> relay)
-    : board_(board), supervisor_(supervisor), relay_(std::move(relay)) {}
+    : board_(board), supervisor_(supervisor), relay_(std::move(relay)), stalls_(board) {}
 
 void Watchdog::start(std::function<void()> end_process) {
   // The thread inherits a full mask, so it takes none of the program's signals.
@@ -69,7 +68,7 @@ void Watchdog::run(const std::function<void()>& end_process) {
       since_failure += elapsed;
     } else if (since_look >= kLookInterval) {
       for (const int rank : watched) look_at(rank, since_look);
-      if (board_.own_rank() == 0) look_for_stall(since_look);
+      if (board_.own_rank() == 0) stalls_.look(since_look, !relay_ || relay_->is_up_to_date());
       since_look = {};
     }
   }
@@ -90,25 +89,6 @@ void Watchdog::look_at(int rank, Duration elapsed) {
   if (board_.watchdog() > 0s && stopped >= board_.watchdog()) {
     board_.report({1, concat(board_.name_of(rank), " has been stopped for ", board_.watchdog().count(),
                              " s (the watchdog option). Its process is ", process, ".", list_waits(board_))});
-  }
-}
-
-void Watchdog::look_for_stall(Duration elapsed) {
-  const Stall found = !relay_ || relay_->is_up_to_date() ? find_stall(board_) : Stall::kNone;
-  std::uint32_t revisions = 0;
-  for (int rank = 0; found != Stall::kNone && rank < board_.ranks(); ++rank) revisions += board_.revision_of(rank);
-  const bool unchanged = found == stall_ && revisions == stall_revisions_;
-  stall_ = found;
-  stall_revisions_ = revisions;
-  stall_for_ = unchanged ? stall_for_ + elapsed : Duration();
-
-  if (found == Stall::kDeadlock && stall_for_ >= kDeadlockCertainty) {
-    board_.report({1, "the ranks made different calls, and wait for each other:" + list_waits(board_)});
-  }
-  if (found == Stall::kLostMessages && board_.watchdog() > 0s && stall_for_ >= board_.watchdog()) {
-    board_.report(
-        {1, concat("every rank has arrived, but no message got through for ", board_.watchdog().count(),
-                   " s (the watchdog option): the network that carries collectives is cut off.", list_waits(board_))});
   }
 }
 

@@ -8,7 +8,7 @@
 
 #include "cluster/job_board.h"
 #include "cluster/relay.h"
-#include "cluster/waits.h"
+#include "cluster/stall_watch.h"
 #include "launch/supervisor.h"
 
 namespace heddle {
@@ -30,16 +30,13 @@ class Watchdog {
 
   void run(const std::function<void()>& end_process);
   void look_at(int rank, Duration elapsed);
-  void look_for_stall(Duration elapsed);
 
   JobBoard& board_;
   Supervisor* supervisor_;
   std::mutex relay_mutex_;
   std::unique_ptr<Relay> relay_;
   std::map<int, Duration> stopped_for_;
-  Stall stall_ = Stall::kNone;
-  std::uint32_t stall_revisions_ = 0;
-  Duration stall_for_{};
+  StallWatch stalls_;
 };
 
 }  // namespace heddle

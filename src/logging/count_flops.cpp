@@ -7,19 +7,27 @@
 #include <atomic>
 
 #include "compat/operator_cost.h"
+#include "compat/thread_slot.h"
 
 namespace heddle {
 namespace {
 
-std::atomic<double> counted = 0;
+using FlopCount = ThreadSlot<Slot::kFlopCount, std::shared_ptr<std::atomic<double>>>;
+
 thread_local int counts_under_way = 0;
 thread_local bool is_within_counted = false;  // one kernel may be made of others
+
+void add_to_count(double flops) {
+  if (FlopCount::current() == nullptr) return;
+  std::atomic<double>& counted = **FlopCount::current();
+  for (double before = counted; !counted.compare_exchange_weak(before, before + flops);) {
+  }
+}
 
 std::unique_ptr<at::ObserverContext> on_start(const at::RecordFunction& call) {
   const auto count = is_within_counted ? std::nullopt : multiply_adds(call.name(), call.inputs());
   if (!count) return nullptr;
-  for (double before = counted; !counted.compare_exchange_weak(before, before + (2 * *count));) {
-  }
+  add_to_count(2 * *count);
   is_within_counted = true;
   struct Counted : at::ObserverContext {};
   return std::make_unique<Counted>();
@@ -34,7 +42,7 @@ void on_end(const at::RecordFunction& /*call*/, at::ObserverContext* context) {
 bool is_counting_flops() { return counts_under_way > 0; }
 
 double count_flops(const std::function<void()>& work) {
-  const double before = counted;
+  const auto counted = std::make_shared<std::atomic<double>>(0);
   const at::CallbackHandle callback = at::addThreadLocalCallback(
       at::RecordFunctionCallback(on_start, on_end).needsInputs(true).scopes({at::RecordScope::FUNCTION}));
   ++counts_under_way;
@@ -42,8 +50,12 @@ double count_flops(const std::function<void()>& work) {
     --counts_under_way;
     at::removeCallback(callback);
   });
-  work();
-  return counted - before;
+  {
+    const FlopCount slot(counted);
+    work();
+  }
+  add_to_count(*counted);  // that of an enclosing call
+  return *counted;
 }
 
 }  // namespace heddle

@@ -27,10 +27,11 @@ void Journal::start_thread() {
   const std::scoped_lock lock(mutex_);
   if (thread_.joinable()) return;
   if (!task_) {
-    task_.emplace(BackgroundTask::Kind::kLogging, [this] {
+    const auto finish = [this] {
       flush();
       throw_any_error();
-    });
+    };
+    task_.emplace(BackgroundTask::Kind::kLogging, finish, tasks_);
   }
   thread_ = std::thread([this] {
     adopt_device(device_);

@@ -13,7 +13,7 @@
 #include <variant>
 
 #include "device/copy.h"
-#include "launch/process_registry.h"
+#include "launch/background_task.h"
 
 namespace heddle {
 
@@ -25,8 +25,8 @@ class Journal {
     std::chrono::steady_clock::time_point logged_at;
   };
 
-  explicit Journal(c10::Device device) : device_(device) {}
-  /// Delivers what is left. A logger's error at that point makes the process exit with a failure.
+  Journal(c10::Device device, std::shared_ptr<TaskList> tasks) : device_(device), tasks_(std::move(tasks)) {}
+  /// Delivers what is left. A logger's error at that point fails the job.
   ~Journal();
   Journal(const Journal&) = delete;
   Journal& operator=(const Journal&) = delete;
@@ -68,6 +68,7 @@ class Journal {
                   const std::vector<std::pair<std::map<std::string, double>, std::int64_t>>& rows);
 
   c10::Device device_;
+  std::shared_ptr<TaskList> tasks_;
   mutable std::mutex mutex_;  // never held for long
   std::deque<Row> rows_;
   std::map<std::string, Latest> latest_;

@@ -119,6 +119,7 @@ std::shared_ptr<void> lock_log_file(const fs::path& path) {
   };
   static auto* const kHeld = new Held;  // a log may be opened at the exit
   const std::scoped_lock guard(kHeld->mutex);
+  std::erase_if(kHeld->locks, [](const auto& entry) { return entry.second.expired(); });
   std::weak_ptr<void>& held = kHeld->locks[fs::weakly_canonical(path)];
   if (auto lock = held.lock()) return lock;
   auto file = std::make_shared<Descriptor>(write_at_end(path, 0, ""));

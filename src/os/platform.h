@@ -19,8 +19,8 @@ namespace heddle::platform {
 /// Throws an `Error` that gives `errno`'s text.
 [[noreturn]] void throw_system_error(std::string_view action);
 
-/// Throws a `UsageError` on a platform that supports only one rank.
-void require_several_ranks_can_run();
+/// Throws a `UsageError` on a platform that cannot run ranks as processes.
+void require_ranks_can_be_processes();
 
 /// The numbers of the CPUs that this process may run on, in rising order.
 std::vector<int> allowed_cpus();
@@ -64,7 +64,10 @@ bool flush_to_disk(int descriptor);
 /// A path by which this user's other processes can open one of this process's descriptors.
 std::string path_of_descriptor(int descriptor);
 
-/// Sleeps while `word`, which may be in shared memory, holds `value`. May return early.
+/// The descriptors of this process that are sockets.
+std::vector<int> open_sockets();
+
+/// Sleeps while `word` holds `value`. May return early. Where ranks can be processes, it may be in shared memory.
 void wait_on(const std::atomic<std::uint32_t>& word, std::uint32_t value, std::chrono::milliseconds timeout);
 void wake_all(std::atomic<std::uint32_t>& word);
 

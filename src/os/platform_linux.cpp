@@ -5,6 +5,7 @@
 #include <sched.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -27,7 +28,7 @@
 
 namespace heddle::platform {
 
-void require_several_ranks_can_run() {}
+void require_ranks_can_be_processes() {}
 
 std::vector<int> allowed_cpus() {
   std::array<cpu_set_t, 8> mask = {};  // one cpu_set_t stops at 1,024 CPUs
@@ -111,6 +112,16 @@ void start_writeback(int descriptor, std::uint64_t offset, std::uint64_t bytes) 
 bool flush_to_disk(int descriptor) { return fsync(descriptor) == 0; }
 
 std::string path_of_descriptor(int descriptor) { return concat("/proc/", getpid(), "/fd/", descriptor); }
+
+std::vector<int> open_sockets() {
+  std::vector<int> sockets;
+  for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd")) {
+    const int descriptor = parse_integer(entry.path().filename().string()).value_or(-1);
+    struct stat status = {};
+    if (fstat(descriptor, &status) == 0 && S_ISSOCK(status.st_mode)) sockets.push_back(descriptor);
+  }
+  return sockets;
+}
 
 void wait_on(const std::atomic<std::uint32_t>& word, std::uint32_t value, std::chrono::milliseconds timeout) {
   const timespec limit{.tv_sec = timeout.count() / 1000, .tv_nsec = timeout.count() % 1000 * 1'000'000};

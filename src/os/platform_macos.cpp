@@ -1,4 +1,4 @@
-// Enough for one rank, which is what a Mac's one GPU needs.
+// Enough for one process, whose ranks are threads.
 
 #include <crt_externs.h>
 #include <fcntl.h>
@@ -10,7 +10,10 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
+#include <condition_variable>
 #include <csignal>
+#include <mutex>
 #include <numeric>
 #include <thread>
 
@@ -28,12 +31,24 @@ Number system_value(const char* name) {
 
 [[noreturn]] void throw_needs_linux() {
   throw UsageError(
-      "[launch] On macOS, Heddle runs one rank. Several need Linux, for their shared memory and supervision.");
+      "[launch] On macOS, ranks cannot be processes. To run several as threads, write "
+      "heddle::launch(options, [&](heddle::Fabric& fabric) { ... }).");
+}
+
+/// Where threads sleep on a word. Words that share one only wake each other early.
+struct Sleepers {
+  std::mutex mutex;
+  std::condition_variable woken;
+};
+
+Sleepers& sleepers_on(const std::atomic<std::uint32_t>& word) {
+  static auto* const kAll = new std::array<Sleepers, 61>;  // never freed: a job may be running at the exit
+  return (*kAll)[reinterpret_cast<std::uintptr_t>(&word) % kAll->size()];
 }
 
 }  // namespace
 
-void require_several_ranks_can_run() { throw_needs_linux(); }
+void require_ranks_can_be_processes() { throw_needs_linux(); }
 
 std::vector<int> allowed_cpus() {
   std::vector<int> cpus(std::max(1U, std::thread::hardware_concurrency()));
@@ -93,14 +108,22 @@ void signal_when_parent_ends(int /*signal*/) {}
 
 std::optional<SocketPeer> peer_of_local_socket(int /*descriptor*/) { return std::nullopt; }
 
-// Only jobs of several ranks get this far.
+void wait_on(const std::atomic<std::uint32_t>& word, std::uint32_t value, std::chrono::milliseconds timeout) {
+  Sleepers& sleepers = sleepers_on(word);
+  std::unique_lock lock(sleepers.mutex);
+  if (word == value) sleepers.woken.wait_for(lock, timeout);
+}
+
+void wake_all(std::atomic<std::uint32_t>& word) {
+  Sleepers& sleepers = sleepers_on(word);
+  const std::scoped_lock lock(sleepers.mutex);
+  sleepers.woken.notify_all();
+}
+
+// Only jobs of several processes get this far.
 int open_anonymous_file() { throw_needs_linux(); }
 std::string path_of_descriptor(int /*descriptor*/) { throw_needs_linux(); }
-void wait_on(const std::atomic<std::uint32_t>& /*word*/, std::uint32_t /*value*/,
-             std::chrono::milliseconds /*timeout*/) {
-  throw_needs_linux();
-}
-void wake_all(std::atomic<std::uint32_t>& /*word*/) { throw_needs_linux(); }
+std::vector<int> open_sockets() { throw_needs_linux(); }
 ProcessState state_of_process(pid_t /*process*/) { throw_needs_linux(); }
 bool has_debugger() { throw_needs_linux(); }
 std::string host_identity() { throw_needs_linux(); }

@@ -36,6 +36,15 @@ std::unique_ptr<SharedMemory> SharedMemory::open(const std::string& path) {
   return std::make_unique<SharedMemory>(descriptor);
 }
 
+std::unique_ptr<SharedMemory> SharedMemory::create_private(std::size_t bytes) {
+  std::unique_ptr<SharedMemory> memory(new SharedMemory);
+  void* address = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON | MAP_NORESERVE, -1, 0);
+  if (address == MAP_FAILED) platform::throw_system_error(concat("map ", bytes, " bytes of memory"));
+  memory->data_ = static_cast<std::byte*>(address);
+  memory->size_ = bytes;
+  return memory;
+}
+
 SharedMemory::SharedMemory(int descriptor) : descriptor_(descriptor) {
   struct stat status = {};
   if (fstat(descriptor, &status) != 0) close_and_throw(descriptor, "find the job's shared memory");
@@ -46,8 +55,8 @@ SharedMemory::SharedMemory(int descriptor) : descriptor_(descriptor) {
 }
 
 SharedMemory::~SharedMemory() {
-  munmap(data_, size_);
-  close(descriptor_);
+  if (data_ != nullptr) munmap(data_, size_);
+  if (descriptor_ >= 0) close(descriptor_);
 }
 
 std::string SharedMemory::path() const { return platform::path_of_descriptor(descriptor_); }

@@ -12,6 +12,8 @@ class SharedMemory {
   static std::unique_ptr<SharedMemory> create(std::size_t bytes);
   /// Maps memory that another process created, by its `path()`.
   static std::unique_ptr<SharedMemory> open(const std::string& path);
+  /// For the threads of this process alone. It has no descriptor and no path.
+  static std::unique_ptr<SharedMemory> create_private(std::size_t bytes);
   /// Maps memory whose descriptor this process inherited, and takes the descriptor over.
   explicit SharedMemory(int descriptor);
   ~SharedMemory();
@@ -24,7 +26,9 @@ class SharedMemory {
   [[nodiscard]] std::string path() const;
 
  private:
-  int descriptor_;
+  SharedMemory() = default;
+
+  int descriptor_ = -1;
   std::byte* data_ = nullptr;
   std::size_t size_ = 0;
 };

@@ -86,4 +86,27 @@ void require_same_model(Group& group, const torch::nn::Module& model, bool with_
                           in_buffers ? ", or let buffers differ with setup(model, {.sync_buffers = false})." : "."));
 }
 
+void require_unshared_model(Group& group, const torch::nn::Module& model, const Call& call) {
+  if (group.size() == 1) return;
+  std::string own;
+  for (const auto& tensors : {model.named_parameters(), model.named_buffers()}) {
+    for (const auto& item : tensors) {
+      if (const void* storage = storage_of(*item)) own += concat(storage, " ", item.key(), "\n");
+    }
+  }
+  group.agree(call);
+  const std::vector<std::string> all = group.all_gather(own);
+  std::unordered_map<std::string, int> owners;
+  for (int rank = 0; rank < group.size(); ++rank) {
+    std::istringstream lines(all[rank]);
+    for (std::string storage, name; lines >> storage && std::getline(lines >> std::ws, name);) {
+      const int owner = owners.emplace(storage, rank).first->second;
+      if (owner == rank) continue;
+      throw UsageError(concat("[setup] Ranks ", owner, " and ", rank, " have \"", name, "\" in the same memory, and ",
+                              "would both write to it. Build the model inside the function that launch runs. To start ",
+                              "from the host's weights, call fabric.copy_weights(host_model, model) after setup."));
+    }
+  }
+}
+
 }  // namespace heddle

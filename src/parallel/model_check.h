@@ -14,4 +14,7 @@ void require_new_model(DataParallel& models, const torch::nn::Module& model);
 /// frozen parameters and ties. Buffers count only `with_buffers`.
 void require_same_model(Group& group, const torch::nn::Module& model, bool with_buffers, const Call& call);
 
+/// For ranks that are threads. Throws a `UsageError` on every rank if two have a tensor of `model` in the same memory.
+void require_unshared_model(Group& group, const torch::nn::Module& model, const Call& call);
+
 }  // namespace heddle

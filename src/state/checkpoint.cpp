@@ -50,7 +50,7 @@ void save_checkpoint(detail::Runtime& job, const std::filesystem::path& path, co
   world.agree({concat("save of {", join(detail::names_in(state)), "} to ", path,
                       options.background ? " in the background" : ""),
                site});
-  checkpoint::finish_background_saves();
+  checkpoint::finish_background_saves(world);
 
   job.verdict.settle();
   job.replicas.before_save(site);
@@ -83,7 +83,7 @@ Mismatches load_checkpoint(detail::Runtime& job, const std::filesystem::path& pa
   const std::vector<std::string> listed = detail::names_in(state);
   const std::set<std::string> names(listed.begin(), listed.end());
   world.agree({concat("load of {", join(listed), "} from ", path), site});
-  checkpoint::finish_background_saves();
+  checkpoint::finish_background_saves(world);
 
   const Call call{"load", site};
   const checkpoint::Manifest manifest = checkpoint::verified_manifest(world, path, call);
@@ -123,7 +123,7 @@ Mismatches load_checkpoint(detail::Runtime& job, const std::filesystem::path& pa
 std::optional<std::filesystem::path> find_newest_checkpoint(Group& world, const std::filesystem::path& folder,
                                                             CallSite site) {
   world.agree({concat("newest_checkpoint in ", folder), site});
-  checkpoint::finish_background_saves();
+  checkpoint::finish_background_saves(world);
   return checkpoint::newest_intact(world, folder, site);
 }
 

@@ -1,10 +1,10 @@
 #include "state/job_state.h"
 
-#include <ATen/Context.h>
 #include <heddle/state.h>
 
 #include "base/hash.h"
 #include "checkpoint/format/checksum.h"
+#include "compat/generators.h"
 
 namespace heddle::detail {
 namespace {
@@ -12,7 +12,7 @@ namespace {
 void transfer_generator(Archive& archive, c10::Device device, int data_rank, bool same_ranks) {
   const std::string key = "/random/" + c10::DeviceTypeName(device.type(), /*lower_case=*/true);
   if (!is_saving(archive) && archive.find_tensor(key) == nullptr) return;  // saved on another kind of device
-  at::Generator generator = at::globalContext().defaultGenerator(device);
+  at::Generator generator = default_generator(device);
   const std::scoped_lock lock(generator.mutex());
   const at::Tensor state = generator.get_state();
   if (!archive.tensor(key, checkpoint::whole_shard(state)) || !is_assigning(archive)) return;

@@ -103,7 +103,7 @@ Mismatches load_model_weights(Group& world, const std::filesystem::path& path, c
                               const WeightsOptions& options, CallSite site) {
   const Call call{"load_weights", site};
   world.agree(call);
-  checkpoint::finish_background_saves();
+  checkpoint::finish_background_saves(world);
   std::optional<checkpoint::Manifest> manifest;
   if (!checkpoint::ask_rank_zero(world, call, [&] { return checkpoint::is_checkpoint(path) ? "yes" : ""; }).empty()) {
     manifest = checkpoint::verified_manifest(world, path, call);

@@ -1,4 +1,3 @@
-#include <ATen/autocast_mode.h>
 #include <heddle/detail/forward.h>
 
 #include "compat/dispatch_keys.h"
@@ -8,6 +7,7 @@
 #include "parallel/sync_batch_norm.h"
 #include "precision/convert.h"
 #include "precision/default_dtype.h"
+#include "precision/weight_casts.h"
 #include "step/runtime.h"
 
 namespace heddle::detail {
@@ -33,14 +33,14 @@ ForwardScope::ForwardScope(const Runtime& runtime)
       was_in_forward_(thread_has_key(kForwardKey)),
       previous_default_dtype_(exchange_thread_default_dtype(runtime.policy.weights)),
       previous_batch_norm_group_(exchange_batch_norm_group(statistics_group_of(runtime))) {
-  // Weights do not change during one call, so a weight that is used often need be cast only once.
-  if (runtime.policy.autocast) at::autocast::set_autocast_cache_enabled(true);
   if (Residency* residency = runtime.models.residency()) residency->enter_pass(at::GradMode::is_enabled());
+  // Weights do not change during one call, so a weight that is used often need be cast only once.
+  if (runtime.policy.autocast) begin_reusing_weight_casts();
 }
 
 ForwardScope::~ForwardScope() {
   if (Residency* residency = runtime_.models.residency()) residency->leave_pass();
-  if (runtime_.policy.autocast) at::autocast::clear_cache();
+  if (runtime_.policy.autocast) end_reusing_weight_casts();
   exchange_thread_default_dtype(previous_default_dtype_);
   exchange_batch_norm_group(std::move(previous_batch_norm_group_));
   set_thread_key(kForwardKey, was_in_forward_);

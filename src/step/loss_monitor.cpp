@@ -100,7 +100,7 @@ void LossMonitor::report(int rank, std::int64_t step, CallSite site) const {
   const std::string text = "[backward] " + finding +
                            ". It has not reached the weights. Check the data and the learning rate, or set the "
                            "non_finite_loss option to \"skip\".";
-  if (JobBoard* board = mesh_.world->context().board) board->note_error(text);
+  if (const auto& board = mesh_.world->context().board) board->note_error(text);
   throw Error(text);
 }
 

@@ -10,10 +10,12 @@
 #include "cluster/placement.h"
 #include "comm/mesh.h"
 #include "comm/stop_poll.h"
+#include "compat/generators.h"
 #include "compat/repacking_warning.h"
 #include "config/job_config.h"
 #include "config/precision_policy.h"
 #include "data/data_order.h"
+#include "launch/stop_signals.h"
 #include "logging/journal.h"
 #include "logging/profile.h"
 #include "parallel/data_parallel.h"
@@ -24,8 +26,10 @@ namespace heddle::detail {
 
 /// Everything that one `launch` made. The `Fabric` and all that it sets up share it.
 struct Runtime {
-  Runtime(JobConfig chosen, Placement where, c10::Device own_device, Mesh groups)
-      : config(std::move(chosen)),
+  Runtime(JobConfig chosen, Placement where, c10::Device own_device, Mesh groups, bool as_thread)
+      : is_thread(as_thread),
+        stop_request(/*takes_signals=*/!as_thread),
+        config(std::move(chosen)),
         placement(where),
         device(own_device),
         policy(policy_of(config.precision)),
@@ -33,15 +37,23 @@ struct Runtime {
         models(mesh, config.sharding, device, policy.autocast),
         replicas(models, device),
         verdict(config, models, device),
-        journal(device) {}
+        journal(device, mesh.world->context().tasks) {}
 
   /// For tests and `heddle doctor`, which have only a `Fabric`.
   static Runtime& of(const Fabric& fabric) { return *fabric.runtime_; }
+  static Fabric fabric_of(std::shared_ptr<Runtime> runtime) { return Fabric(std::move(runtime)); }
 
   /// Null unless the job is profiled.
   [[nodiscard]] Timeline* timeline() const { return mesh.world->context().timeline.get(); }
-  /// Gives the calling thread the job for a collective call.
-  [[nodiscard]] ThreadGate::Collective take_turn() const { return ThreadGate::Collective(mesh.world->gate()); }
+
+  struct Turn {
+    ThreadGate::Collective collective;
+    GeneratorScope draws;
+  };
+  /// Gives the calling thread the job, and its random stream, for a collective call.
+  [[nodiscard]] Turn take_turn() const {
+    return {ThreadGate::Collective(mesh.world->gate()), GeneratorScope(generator)};
+  }
 
   /// Hold it while a model's operators run. Null where cuDNN has no cause to repack.
   [[nodiscard]] std::shared_ptr<void> filter_warnings() const {
@@ -49,6 +61,14 @@ struct Runtime {
     return std::make_shared<RepackingWarningFilter>(placement.rank == 0);
   }
 
+  /// Whether the rank is a thread of a host, and not a process.
+  bool is_thread;
+  /// It ends last, so that no signal cuts a save in the background short.
+  StopRequest stop_request;
+  /// A process's claim on its settings. That of threads belongs to their `launch`.
+  std::shared_ptr<void> settings;
+  /// A thread's stream on the CPU. Undefined for a process, which has LibTorch's.
+  at::Generator generator;
   JobConfig config;
   Placement placement;
   c10::Device device;

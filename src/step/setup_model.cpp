@@ -43,15 +43,17 @@ void tune_heap(detail::Runtime& job, bool size_is_known) {
   std::size_t bytes = 0;
   for (const at::Tensor& parameter : job.models.parameters()) bytes += parameter.nbytes();
   const bool can_afford = !job.config.sharding.shards_optimizer() || (size_is_known && bytes <= kSmallModelBytes);
-  platform::keep_freed_memory(can_afford ? 32 << 20 : 1 << 20);
-  set_host_caching(can_afford ? HostCaching::kAll : HostCaching::kSmallBlocks, job.placement.local_size);
+  // malloc's settings could not be given back to a host.
+  if (!job.is_thread) platform::keep_freed_memory(can_afford ? 32 << 20 : 1 << 20);
+  set_host_caching(can_afford ? HostCaching::kAll : HostCaching::kSmallBlocks,
+                   job.is_thread ? 1 : job.placement.local_size);
 }
 
 /// Every rank draws rank 0's random numbers, and other data ranks then go on with their own.
 ModelPointer build_alike(const Mesh& mesh, Spill& spill, const std::function<ModelPointer()>& build, CallSite site) {
   Group& world = *mesh.world;
   world.agree({"setup of a model to build", site});
-  at::Generator generator = default_cpu_generator();
+  at::Generator generator = default_generator();
   const at::Tensor own_state = generator.get_state();
   const at::Tensor shared_state = own_state.clone();
   world.broadcast(shared_state, 0);
@@ -104,6 +106,7 @@ void set_up_model(detail::Runtime& job, const std::function<ModelPointer()>& get
              shares_messages ? " that share messages" : "", options.sync_buffers ? "" : " and local buffers"),
       site};
   require_same_model(*job.mesh.world, *model, options.sync_buffers, call);
+  if (job.is_thread) require_unshared_model(*job.mesh.world, *model, call);
   std::vector<Parameter> parameters = new_parameters(*model);
   expect_sparse_gradients(*model, parameters);
   share_initial_values(

@@ -55,7 +55,7 @@ class OperatorNames final : public OperatorWatch {
 
 TEST(UnitCompat, LibTorchHasNoKernelOnTheBorrowedKeys) {
   // Other tests in this process may have had Heddle register its own, which the dispatcher lists by source file.
-  for (const c10::DispatchKey key : {kDatasetRandomKey, kForwardKey, kInterceptKey}) {
+  for (const c10::DispatchKey key : {kRandomKey, kForwardKey, kInterceptKey}) {
     for (const c10::OperatorName& name : c10::Dispatcher::singleton().getRegistrationsForDispatchKey(key)) {
       std::istringstream state(c10::Dispatcher::singleton().findOp(name).value().dumpState());
       for (std::string line; std::getline(state, line);) {
@@ -303,7 +303,7 @@ TEST(UnitCompat, ParallelWorkCoversTheRangeOnceOnSeveralThreadsAndRethrows) {
 
 TEST(UnitCompat, GeneratorsFollowManualSeed) {
   torch::manual_seed(7);
-  EXPECT_EQ(default_cpu_generator().current_seed(), 7);
+  EXPECT_EQ(default_generator().current_seed(), 7);
   EXPECT_TRUE(near(torch::rand({4}, make_cpu_generator(7)), torch::rand({4}), 0));
 }
 

@@ -1,5 +1,6 @@
 #include "launch/process_registry.h"
 
+#include "launch/background_task.h"
 #include "support/expect.h"
 #include "support/job.h"
 #include "support/scratch_folder.h"
@@ -13,10 +14,10 @@ TEST(UnitProcessRegistry, FinishesOnlyTasksOfTheGivenKind) {
   {
     const BackgroundTask save(BackgroundTask::Kind::kSave, [&] { ++saves; });
     const BackgroundTask logging(BackgroundTask::Kind::kLogging, [&] { ++logs; });
-    BackgroundTask::finish_all(BackgroundTask::Kind::kSave);
+    tasks_of_process()->finish(BackgroundTask::Kind::kSave);
     EXPECT_EQ(std::pair(saves, logs), std::pair(1, 0));
   }
-  BackgroundTask::finish_all(BackgroundTask::Kind::kSave);
+  tasks_of_process()->finish(BackgroundTask::Kind::kSave);
   EXPECT_EQ(std::pair(saves, logs), std::pair(2, 1)) << "once more in each destructor, and never after it";
 }
 

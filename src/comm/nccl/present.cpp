@@ -39,10 +39,24 @@ void prepare_nccl(const CommContext& context) {
   if (!read_variable(kConnectsLate) && !read_nccl_files(kConnectsLate)) setenv(kConnectsLate, "0", /*replace=*/1);
 }
 
+c10::intrusive_ptr<c10d::Backend> make_communicator(const CommContext& context, const std::string& name,
+                                                    const std::vector<int>& members, int rank,
+                                                    const WaitPolicy& policy) {
+  const auto options = NcclGroup::Options::create();
+  options->timeout = context.timeout;
+  options->group_name = name;
+  options->global_ranks_in_group.assign(members.begin(), members.end());
+  const auto group = c10::make_intrusive<NcclGroup>(make_bulletin_store(context.board->bulletins(), name + "/", policy),
+                                                    rank, static_cast<int>(members.size()), options);
+  group->eagerConnectSingleDevice(context.device);
+  return group;
+}
+
 c10::intrusive_ptr<c10d::Backend> connect_nccl(const CommContext& context, const std::string& name,
                                                const std::vector<int>& members, int rank, const WaitPolicy& policy) {
-  // Destroying a communicator is collective, and ranks need not end together. So they last, and later launches reuse
-  // them.
+  if (context.device_connections) return make_communicator(context, name, members, rank, policy);
+  // Destroying a communicator is collective, and processes need not end together. So they last, and later launches
+  // reuse them.
   struct Communicators {
     std::mutex mutex;
     std::map<std::pair<std::string, std::vector<int>>, c10::intrusive_ptr<c10d::Backend>> by_axis;
@@ -51,13 +65,7 @@ c10::intrusive_ptr<c10d::Backend> connect_nccl(const CommContext& context, const
   const std::pair axis(concat(context.device, name.substr(name.find('/'))), members);
   if (const std::scoped_lock lock(kept.mutex); kept.by_axis.contains(axis)) return kept.by_axis[axis];
 
-  const auto options = NcclGroup::Options::create();
-  options->timeout = context.timeout;
-  options->group_name = name;
-  options->global_ranks_in_group.assign(members.begin(), members.end());
-  const auto group = c10::make_intrusive<NcclGroup>(make_bulletin_store(context.board->bulletins(), name + "/", policy),
-                                                    rank, static_cast<int>(members.size()), options);
-  group->eagerConnectSingleDevice(context.device);
+  const auto group = make_communicator(context, name, members, rank, policy);
   const std::scoped_lock lock(kept.mutex);
   return kept.by_axis[axis] = group;
 }

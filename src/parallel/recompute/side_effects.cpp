@@ -1,12 +1,12 @@
 #include "parallel/recompute/side_effects.h"
 
-#include <ATen/Context.h>
 #include <c10/util/ScopeExit.h>
 
 #include <algorithm>
 #include <mutex>
 #include <ranges>
 
+#include "compat/generators.h"
 #include "compat/operator_watch.h"
 #include "compat/operators.h"
 #include "compat/released_storage.h"
@@ -43,7 +43,7 @@ class SideEffects::Recorder final : public OperatorWatch {
   void note_device(c10::Device device) {
     if (device.is_meta() || std::ranges::find(devices_, device) != devices_.end()) return;
     devices_.push_back(device);
-    note_generator(at::globalContext().defaultGenerator(device));
+    note_generator(default_generator(device));
   }
 
   void note_generator(const at::Generator& generator) {

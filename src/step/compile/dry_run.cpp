@@ -1,13 +1,13 @@
 #include "step/compile/dry_run.h"
 
-#include <ATen/Context.h>
-#include <ATen/autocast_mode.h>
 #include <c10/util/flat_hash_map.h>
 
 #include <algorithm>
 #include <utility>
 
+#include "compat/generators.h"
 #include "compat/released_storage.h"
+#include "precision/weight_casts.h"
 #include "step/compile/gradients.h"
 #include "step/compile/trace.h"
 
@@ -144,17 +144,17 @@ DryRun record(const JobView& view, const Arguments& arguments, const std::string
               std::span<const at::Generator> generators) {
   std::vector<at::Generator> followed(generators.begin(), generators.end());
   for (const c10::Device device : {c10::Device(at::kCPU), view.job().device})
-    followed.push_back(at::globalContext().defaultGenerator(device));
+    followed.push_back(default_generator(device));
   DryRun dry;
   // A cast that autocast has kept would look like a captured tensor before the run, and like an escaped one after it.
-  at::autocast::clear_cache();
+  forget_weight_casts();
   try {
     run_function(view, arguments, form, rehearse, followed, dry);
   } catch (...) {
     if (!dry.recording.obstacle) dry.failure = std::current_exception();
     dry.recording.is_whole = false;
   }
-  at::autocast::clear_cache();
+  forget_weight_casts();
   put_back(dry);
   return dry;
 }

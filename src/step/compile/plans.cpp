@@ -213,6 +213,7 @@ std::shared_ptr<Plans> make_plans(std::shared_ptr<Runtime> runtime, bool strict,
 }
 
 std::optional<PlanOutcome> run_plan(Plans& plans, FlatTrees arguments, Rehearse rehearse) {
+  const GeneratorScope draws(plans.job().generator);
   const auto warning_filter = plans.job().filter_warnings();
   return plans.run(std::move(arguments), rehearse);
 }
