@@ -1,4 +1,4 @@
-foreach(program heddle_bench machine_bench memory_bench overhead_bench checkpoint_bench growth_bench)
+foreach(program heddle_bench machine_bench memory_bench overhead_bench checkpoint_bench growth_bench threads_bench)
   add_executable(${program} ${program}.cpp)
   heddle_program(${program})
   target_link_libraries(${program} PRIVATE heddle_example_common)

@@ -25,6 +25,9 @@ bench() {
   elif [[ ${1:-} == growth ]]; then
     build growth_bench
     exec "$build_dir/bin/growth_bench" "${@:2}"
+  elif [[ ${1:-} == threads ]]; then
+    build threads_bench
+    exec "$build_dir/bin/threads_bench" "${@:2}"
   fi
   build "${targets[@]}"
   version=$(libtorch_version)

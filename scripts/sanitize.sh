@@ -2,7 +2,7 @@
 # The tests under clang's sanitizers, each kind in a build tree of its own.
 
 sanitize() {
-  local kind=${1:-} flags targets=(heddle_tests) selection
+  local kind=${1:-} flags targets=(heddle_tests guest_programs) selection
   shift || true
   case $kind in
     address)

@@ -14,7 +14,7 @@ add_executable(heddle_tests)
 heddle_test_program(heddle_tests)
 heddle_unit(heddle_tests support support/*.cpp)
 set(HEDDLE_TEST_FILES . CACHE STRING "A regular expression for the files of heddle_tests to compile")
-foreach(folder ranks unit loop process checkpoint)
+foreach(folder ranks unit loop process checkpoint guest)
   file(GLOB sources CONFIGURE_DEPENDS ${folder}/*_test.cpp)
   list(FILTER sources INCLUDE REGEX "${HEDDLE_TEST_FILES}")
   if(APPLE) # These start several ranks, or read /proc.
@@ -30,6 +30,9 @@ add_dependencies(heddle_tests heddle_cli)
 add_custom_target(test_programs)
 add_dependencies(test_programs heddle_tests example_tests)
 
+heddle_suite(guest "Guest*")
+heddle_suite(guest.accelerator "Guest*" --accelerator=hostdev)
+
 if(APPLE)
   include(MacJobs.cmake)
   return()
@@ -44,6 +47,8 @@ heddle_suite(faults "ProcessFault.*")
 heddle_suite(faults.signals "ProcessFaultSoak.*")
 heddle_suite(rendezvous "ProcessRendezvous.*")
 heddle_suite(run "ProcessRun.*:ProcessPreemption.*:ProcessRestartSoak.*")
+heddle_suite(signals "ProcessSignals.*")
+heddle_suite(either_launch "ProcessEitherLaunch.*")
 heddle_suite(logging "ProcessLogging.*:ProcessProfile.*")
 
 # The jobs of the matrix that `./dev test` runs; `./dev soak` runs them all. Here each strategy meets one rank, an even
@@ -94,8 +99,9 @@ add_subdirectory(checkpoint)
 add_subdirectory(cluster)
 add_subdirectory(compile)
 add_subdirectory(examples)
+add_subdirectory(guest)
 add_subdirectory(packaging)
 
 # Between them, these start every thread that Heddle has. `./dev sanitize thread` runs them.
-set_property(TEST unit logging supervision faults rendezvous ddp.2.shm ddp.2.gloo zero3.2.accelerator APPEND
+set_property(TEST unit guest guest.accelerator logging supervision faults rendezvous ddp.2.shm ddp.2.gloo zero3.2.accelerator APPEND
              PROPERTY LABELS threads)

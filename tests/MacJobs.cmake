@@ -1,4 +1,4 @@
-# The jobs of `./dev test` on macOS, where a job has one rank. They run on the CPU.
+# The jobs of `./dev test` on macOS, where a job of processes has one rank. They run on the CPU.
 heddle_suite(unit "Unit*")
 foreach(strategy ddp zero1 zero2 zero3)
   heddle_suite(${strategy}.1.shm "" --strategy=${strategy})

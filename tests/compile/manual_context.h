@@ -9,7 +9,9 @@
 #include <torch/optim/adam.h>
 #include <torch/serialize.h>
 
+#include <future>
 #include <iostream>
+#include <mutex>
 
 struct NetImpl : torch::nn::Module {
   torch::Tensor forward(torch::Tensor input);

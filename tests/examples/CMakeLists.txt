@@ -5,7 +5,7 @@ add_executable(example_tests)
 heddle_unit(example_tests examples *_test.cpp)
 heddle_test_program(example_tests)
 target_link_libraries(example_tests PRIVATE heddle_example_common GTest::gtest_main ZLIB::ZLIB)
-add_dependencies(example_tests device_benchmark gan gpt heddle_bench image_classifier iris multi_task ppo)
+add_dependencies(example_tests device_benchmark embedded gan gpt heddle_bench image_classifier iris multi_task ppo)
 
 # Paths go in a header, because a definition would stop the shared precompiled header from matching.
 file(
@@ -16,6 +16,7 @@ file(
 inline constexpr const char* kBench = \"$<TARGET_FILE:heddle_bench>\";
 inline constexpr const char* kImageClassifier = \"$<TARGET_FILE:image_classifier>\";
 inline constexpr const char* kDeviceBenchmark = \"$<TARGET_FILE:device_benchmark>\";
+inline constexpr const char* kEmbedded = \"$<TARGET_FILE:embedded>\";
 inline constexpr const char* kGan = \"$<TARGET_FILE:gan>\";
 inline constexpr const char* kPpo = \"$<TARGET_FILE:ppo>\";
 inline constexpr const char* kGpt = \"$<TARGET_FILE:gpt>\";

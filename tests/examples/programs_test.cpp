@@ -175,6 +175,17 @@ TEST(PpoExample, ReachesAReturnOf450OnTwoRanks) {
   EXPECT_GE(returns.back(), 450);
 }
 
+TEST(EmbeddedExample, LearnsTheSwingUpThroughATrainerThatThrows) {
+  const std::string output = output_of({kEmbedded});
+  EXPECT_THAT(output, HasSubstr("the trainer threw: a fault on purpose in rank 1 at update 500"));
+  EXPECT_THAT(numbers_after("resumed from update", output), ElementsAre(400));
+  const auto returns = numbers_after("return from hanging", output);
+  ASSERT_FALSE(returns.empty());
+  EXPECT_LT(returns.front(), -1000) << "hanging still for 200 ticks earns -1974";
+  EXPECT_GT(returns.back(), -600);
+  EXPECT_THAT(numbers_after("worst delay of the control loop", output), ElementsAre(Gt(0)));
+}
+
 TEST(DeviceBenchmarkExample, PrintsARowForEachPrecisionWithAtLeastAdamsMemory) {
   const auto result =
       run_program({kDeviceBenchmark, "--models=mlp", "--seconds=0.01", "--precisions", "32-true", "64-true"});

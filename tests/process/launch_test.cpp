@@ -107,7 +107,29 @@ TEST(ProcessSupervision, AFailureAfterRankZeroReturnedStillCounts) {
 }
 
 TEST(ProcessSupervision, AFailureBeforeLaunchIsReported) {
-  expect_failure(scenario("report", "SCENARIO_LOCK=lock"), kAborted, {"threw: another process holds the lock"});
+  expect_failure(scenario("report", "SCENARIO_LOCK=lock"), kAborted,
+                 {"threw: another process holds the lock", "started once for each rank"});
+}
+
+TEST(ProcessSupervision, AServerThatCannotStartTwiceIsToldOfTheOtherLaunch) {
+  const ReservedPort port;
+  RunningProgram job(scenario("report", "HEDDLE_DEVICES=2 SCENARIO_PORT=" + port.number()));
+  EXPECT_NE(job.wait(), 0);
+  EXPECT_TRUE(contains(job.errors(), {"Address already in use", "rank 1 exited with status 3",
+                                      "started once for each rank", "heddle::launch(options, function)"}));
+  RunningProgram later(scenario("fail-late 2"));
+  EXPECT_EQ(later.wait(), 7);
+  EXPECT_EQ(occurrences(later.errors(), "started once"), 0) << "that rank had passed launch";
+}
+
+TEST(ProcessSupervision, RanksInheritNoSocketOfTheProgram) {
+  RunningProgram job(scenario("forever", "HEDDLE_BACKEND=shm SCENARIO_PORT=0"));
+  job.wait_for_output("launched");
+  ASSERT_EQ(job.reported_pids().size(), 3);
+  for (const pid_t pid : job.reported_pids()) EXPECT_THAT(listeners_of(pid), ::testing::SizeIs(1)) << "just its own";
+  kill(job.pid(), SIGKILL);
+  job.wait();
+  job.wait_until_all_have_ended();
 }
 
 TEST(ProcessSupervision, TheTimeoutNamesTheLateRank) {

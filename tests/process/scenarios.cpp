@@ -1,6 +1,8 @@
 // A program for the tests to run as a job: scenarios SCENARIO [RANK].
 #include <heddle/heddle.h>
+#include <netinet/in.h>
 #include <sys/resource.h>
+#include <sys/socket.h>
 #include <sys/wait.h>
 #include <torch/torch.h>
 #include <unistd.h>
@@ -153,6 +155,20 @@ void defy_the_stop(Fabric& fabric) {
   collectives_forever(fabric);
 }
 
+/// As a server does. The socket stays open, and is not marked to close on exec.
+void listen_or_exit(int port) {
+  const int server = socket(AF_INET, SOCK_STREAM, 0);
+  const int on = 1;
+  setsockopt(server, SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on));
+  sockaddr_in address = {};
+  address.sin_family = AF_INET;
+  address.sin_addr.s_addr = htonl(INADDR_LOOPBACK);
+  address.sin_port = htons(port);
+  if (bind(server, reinterpret_cast<sockaddr*>(&address), sizeof(address)) == 0 && listen(server, 1) == 0) return;
+  std::perror("listen");
+  std::exit(3);
+}
+
 struct Scenario {
   Action chosen_rank;
   Action other_ranks;
@@ -239,6 +255,7 @@ int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape)
   if (const char* lock = std::getenv("SCENARIO_LOCK"); lock != nullptr && !std::filesystem::create_directory(lock)) {
     throw std::runtime_error("another process holds the lock");
   }
+  if (const char* port = std::getenv("SCENARIO_PORT")) listen_or_exit(std::stoi(port));
   if (std::getenv("SCENARIO_HOLD") != nullptr && !std::filesystem::create_directory("first")) {
     say("held ", getpid());
     std::this_thread::sleep_for(1h);

@@ -1,4 +1,5 @@
 #include <c10/util/ScopeExit.h>
+#include <heddle/error.h>
 
 #include <mutex>
 #include <thread>
@@ -24,10 +25,18 @@ std::string with_op(const char* collective, const c10d::ReduceOp& op) {
 }
 
 /// Stands in for NCCL: a collective is a kernel on the current stream, after this communicator's earlier ones.
+/// Among threads, one that waits for a rank which has failed goes on waiting until the communicator is aborted.
 class StreamOrderedBackend final : public c10d::Backend {
  public:
-  explicit StreamOrderedBackend(c10::intrusive_ptr<c10d::Backend> host)
-      : Backend(host->getRank(), host->getSize()), host_(std::move(host)) {}
+  StreamOrderedBackend(c10::intrusive_ptr<c10d::Backend> host, bool among_threads)
+      : Backend(host->getRank(), host->getSize()),
+        host_(std::move(host)),
+        aborted_(among_threads ? std::make_shared<std::atomic<bool>>(false) : nullptr) {}
+
+  void abort() override {
+    *aborted_ = true;
+    aborted_->notify_all();
+  }
 
   WorkPtr allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override {
     return run(
@@ -62,15 +71,23 @@ class StreamOrderedBackend final : public c10d::Backend {
       const std::scoped_lock lock(messages_mutex);
       messages.push_back(std::move(message));
     }
-    launch(current_stream(), [host = host_, done = done_, turn = launched_++, collective = std::move(collective)] {
-      for (std::uint64_t seen = *done; seen < turn; seen = *done) done->wait(seen);
-      const auto pass_on = c10::make_scope_exit([&] { ++*done, done->notify_all(); });
-      collective(*host);
-    });
+    launch(current_stream(),
+           [host = host_, done = done_, aborted = aborted_, turn = launched_++, collective = std::move(collective)] {
+             for (std::uint64_t seen = *done; seen < turn; seen = *done) done->wait(seen);
+             const auto pass_on = c10::make_scope_exit([&] { ++*done, done->notify_all(); });
+             if (aborted && *aborted) return;
+             try {
+               collective(*host);
+             } catch (const CommunicationError&) {
+               if (!aborted) throw;
+               aborted->wait(false);
+             }
+           });
     return nullptr;
   }
 
   c10::intrusive_ptr<c10d::Backend> host_;
+  std::shared_ptr<std::atomic<bool>> aborted_;
   std::uint64_t launched_ = 0;
   std::shared_ptr<std::atomic<std::uint64_t>> done_ = std::make_shared<std::atomic<std::uint64_t>>(0);
 };
@@ -97,7 +114,8 @@ void register_collectives() {
           std::this_thread::sleep_for(hang);
           TORCH_CHECK(false, "hostdev could not connect");
         }
-        return c10::make_intrusive<StreamOrderedBackend>(connect_backends(context, name, members, rank, policy).exact);
+        return c10::make_intrusive<StreamOrderedBackend>(connect_backends(context, name, members, rank, policy).exact,
+                                                         context.device_connections != nullptr);
       }};
 }
 
