@@ -34,8 +34,8 @@ double median_of(std::vector<double> values) {
 
 /// The median over half a second of short bursts, after the recordings of a compiled step's first calls.
 template <class Model>
-double ms_per_step(heddle::Fabric& fabric, Model network, const Samples& batch, bool compiles) {
-  const auto model = fabric.setup(std::move(network));
+double ms_per_step(heddle::Fabric& fabric, const Model& network, const Samples& batch, bool compiles) {
+  const auto model = fabric.setup(network);
   auto optimizer = fabric.setup(torch::optim::Adam(model->parameters(), 1e-4));
   const auto learn = [&](const Samples& samples) {
     optimizer.zero_grad();
@@ -64,7 +64,7 @@ void measure(const std::string& name, bool as_threads, bool compiles) {
     fabric.out() << ms_since(start) << ' ';
     fabric.seed(0);
     const Samples batch = workload.samples(static_cast<int64_t>(workload.batch_size));
-    const auto time = [&](auto network) { return ms_per_step(fabric, std::move(network), batch, compiles); };
+    const auto time = [&](const auto& network) { return ms_per_step(fabric, network, batch, compiles); };
     Network network = workload.network();
     const auto* mlp = std::get_if<examples::Mlp>(&network);
     fabric.out() << (mlp != nullptr ? time(*mlp) : time(std::get<examples::Gpt>(network))) << ' ';
