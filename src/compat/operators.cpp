@@ -39,6 +39,7 @@
 #include <ATen/ops/requires_grad_ops.h>
 #include <ATen/ops/resize_as_ops.h>
 #include <ATen/ops/resize_ops.h>
+#include <ATen/ops/to_ops.h>
 #include <ATen/ops/unsafe_split_ops.h>
 #include <ATen/ops/unsafe_split_with_sizes_ops.h>
 #include <ATen/ops/values_ops.h>
@@ -91,6 +92,9 @@ bool is_autocast(const c10::OperatorHandle& op, c10::Device device) {
   return op.hasKernelForDispatchKey(at::autocast::get_autocast_dispatch_key_from_device_type(device.type()));
 }
 
+bool is_to_dtype(const c10::FunctionSchema& schema) {
+  return is_one_of<ops::to_dtype>(schema) && schema.overload_name() == ops::to_dtype::overload_name;
+}
 bool is_to_copy(const c10::FunctionSchema& schema) { return is_one_of<ops::_to_copy>(schema); }
 bool is_zero_in_place(const c10::FunctionSchema& schema) { return is_one_of<ops::zero_>(schema); }
 

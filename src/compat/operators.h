@@ -24,6 +24,8 @@ bool is_autocast(const c10::OperatorHandle& op, c10::Device device);
 
 /// `_to_copy(self, dtype, ...)`, in which autocast's casts end.
 bool is_to_copy(const c10::FunctionSchema& schema);
+/// `to(self, dtype, non_blocking, copy, memory_format)`, with which they begin.
+bool is_to_dtype(const c10::FunctionSchema& schema);
 /// `zero_(self)`, which `zero_grad` may call.
 bool is_zero_in_place(const c10::FunctionSchema& schema);
 /// `zeros_like`, `new_ones` and their kin.

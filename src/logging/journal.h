@@ -13,7 +13,7 @@
 #include <variant>
 
 #include "device/copy.h"
-#include "launch/process_registry.h"
+#include "launch/background_task.h"
 #include "logging/media.h"
 
 namespace heddle {
@@ -26,8 +26,8 @@ class Journal {
     std::chrono::steady_clock::time_point logged_at;
   };
 
-  explicit Journal(c10::Device device) : device_(device) {}
-  /// Delivers what is left. A logger's error at that point makes the process exit with a failure.
+  Journal(c10::Device device, std::shared_ptr<TaskList> tasks) : device_(device), tasks_(std::move(tasks)) {}
+  /// Delivers what is left. A logger's error at that point fails the job.
   ~Journal();
   Journal(const Journal&) = delete;
   Journal& operator=(const Journal&) = delete;
@@ -83,6 +83,7 @@ class Journal {
   void warn_of_untaken(const std::string& name, const Media& media);
 
   c10::Device device_;
+  std::shared_ptr<TaskList> tasks_;
   mutable std::mutex mutex_;  // never held for long
   std::deque<Row> rows_;
   std::size_t waiting_media_bytes_ = 0;
