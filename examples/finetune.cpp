@@ -4,6 +4,7 @@
 #include <torch/torch.h>
 
 #include <CLI/CLI.hpp>
+#include <algorithm>
 #include <exception>
 #include <filesystem>
 #include <fstream>
@@ -152,7 +153,7 @@ bool train(heddle::Fabric& fabric, const Model& model, const Settings& settings)
   return true;
 }
 
-/// In its files, PEFT leaves out the adapter's own name.
+/// In its files, PEFT leaves out the adapter's own name. Empty for a weight that is no adapter's.
 std::string peft_name(std::string name) {
   const std::string adapter = ".default";
   const size_t at = name.rfind(adapter);
@@ -169,8 +170,6 @@ int main(int argc, char** argv) try {
   add_flags(app, settings);
   CLI11_PARSE(app, argc, argv);
   const auto tuned = settings.folder / "tuned";
-  const bool has_adapters = std::filesystem::exists(tuned / "adapter_config.json");
-  if (settings.learning_rate == 0) settings.learning_rate = has_adapters ? 1e-3 : 5e-5;
   settings.checkpoints.trainable_only = true;
   std::ifstream names(settings.folder / "blocks.txt");
   const std::vector<std::string> blocks(std::istream_iterator<std::string>(names), {});
@@ -181,6 +180,9 @@ int main(int argc, char** argv) try {
   if (settings.recompute) exported.recompute = blocks;
   const auto model = fabric.setup([&] { return heddle::nn::ExportedModule(settings.folder / "model.pt2", exported); },
                                   {.units = blocks.empty() ? nullptr : heddle::units_named(blocks)});
+  const bool has_adapters =
+      std::ranges::any_of(model->named_parameters().keys(), [](const auto& name) { return !peft_name(name).empty(); });
+  if (settings.learning_rate == 0) settings.learning_rate = has_adapters ? 1e-3 : 5e-5;
   fabric.out() << std::fixed << std::setprecision(4);
   if (!train(fabric, model, settings)) return 0;
   if (has_adapters) {

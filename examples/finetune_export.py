@@ -55,6 +55,9 @@ def load_model(name: str, dtype: str, lora: int) -> torch.nn.Module:
 def main() -> None:
     arguments = parse_arguments()
     folder = arguments.folder
+    if any((folder / "tuned").glob("*.safetensors")):
+        raise SystemExit(f"{folder / 'tuned'} holds the result of an earlier run. Move it, or choose another folder.")
+    (folder / "tuned/adapter_config.json").unlink(missing_ok=True)
     folder.mkdir(parents=True, exist_ok=True)
     write_tokens(arguments.model, arguments.text, arguments.context, folder)
     model = load_model(arguments.model, arguments.dtype, arguments.lora)

@@ -63,7 +63,7 @@ class SoftActorCritic {
     for_actor_.step();
     for (const torch::Tensor& weight : critics_->parameters()) weight.requires_grad_(true);
 
-    move_targets();
+    fabric_.blend_weights(critics_, targets_, kTargetPace);
   }
 
   /// A plain model on the CPU, with the actor's weights as they are now. Collective.
@@ -98,13 +98,6 @@ class SoftActorCritic {
   [[nodiscard]] torch::Tensor goal_of(const torch::Tensor& rewards, const torch::Tensor& next_observations) const {
     const torch::NoGradGuard no_grad;
     return kRewardScale * rewards + kDiscount * soft_value(targets_, next_observations);
-  }
-
-  void move_targets() const {
-    const torch::NoGradGuard no_grad;
-    const std::vector<torch::Tensor> from = critics_->parameters();
-    const std::vector<torch::Tensor> to = targets_->parameters();
-    for (size_t i = 0; i < to.size(); ++i) to[i].lerp_(from[i], kTargetPace);
   }
 
   heddle::Fabric& fabric_;

@@ -37,6 +37,7 @@
 #include <ATen/ops/randn_ops.h>
 #include <ATen/ops/repeat_interleave_ops.h>
 #include <ATen/ops/requires_grad_ops.h>
+#include <ATen/ops/reshape_ops.h>
 #include <ATen/ops/resize_as_ops.h>
 #include <ATen/ops/resize_ops.h>
 #include <ATen/ops/to_ops.h>
@@ -90,6 +91,11 @@ bool is_autocast_on(c10::Device device) {
 
 bool is_autocast(const c10::OperatorHandle& op, c10::Device device) {
   return op.hasKernelForDispatchKey(at::autocast::get_autocast_dispatch_key_from_device_type(device.type()));
+}
+
+c10::OperatorHandle reshape_operator() {
+  static const c10::OperatorHandle kReshape = c10::Dispatcher::singleton().findSchemaOrThrow(ops::reshape::name, "");
+  return kReshape;
 }
 
 bool is_to_dtype(const c10::FunctionSchema& schema) {

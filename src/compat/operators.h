@@ -22,6 +22,8 @@ bool is_autocast_on(c10::Device device);
 /// Whether autocast casts its arguments, on a device where that is on.
 bool is_autocast(const c10::OperatorHandle& op, c10::Device device);
 
+c10::OperatorHandle reshape_operator();
+
 /// `_to_copy(self, dtype, ...)`, in which autocast's casts end.
 bool is_to_copy(const c10::FunctionSchema& schema);
 /// `to(self, dtype, non_blocking, copy, memory_format)`, with which they begin.

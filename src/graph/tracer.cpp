@@ -235,8 +235,7 @@ void Tracer::finish(std::span<const at::Tensor> outputs) {
   }
   // `contiguous()` calls no operator if the strides are right, and another device's kernel may give others.
   for (const auto& [node, memory] : views_) {
-    if (!memory->is_written)
-      graph_.nodes[node].op = c10::Dispatcher::singleton().findSchemaOrThrow("aten::reshape", "");
+    if (!memory->is_written) graph_.nodes[node].op = reshape_operator();
   }
   remove_dead_nodes(graph_);
 }

@@ -61,7 +61,7 @@ std::vector<WeightPair> pair_weights(const torch::nn::Module* from, const torch:
       continue;
     }
     if (!is_plain(pair.from) || !is_plain(pair.to))
-      throw UsageError(concat("[", caller, "] \"", name, "\" is not a dense tensor. Register its to_dense()."));
+      throw CheckpointError(concat("[", caller, "] \"", name, "\" is not a dense tensor. Register its to_dense()."));
     pair.name = name;
     pair.source = shard_of(pair.from);
     pair.target = shard_of(pair.to);

@@ -48,6 +48,9 @@ void save_model_weights(detail::Runtime& job, const std::filesystem::path& path,
                         const SaveWeightsOptions& options, CallSite site) {
   const Call call{"save_weights", site};
   const auto shards = renamed(shards_of(model, options.trainable_only), options);
+  if (shards.empty() && (options.trainable_only || options.rename))
+    throw UsageError(
+        concat("[save_weights] trainable_only and rename leave no tensor to write to ", path.string(), "."));
   job.mesh.world->agree({concat("save_weights of ", shards.size(), " tensors to ", path), site});
   std::vector<checkpoint::TensorHeading> headings;
   headings.reserve(shards.size());

@@ -161,7 +161,8 @@ TEST(ExportedFiles, UseRunningStatisticsAfterEvalAndLeaveThemAlone) {
       model.named_children()["norm"]->eval();
       EXPECT_TRUE(near(model.forward(known("convnet.images").slice(0, 0, 1)), known("convnet.logits").slice(0, 0, 1)));
     });
-    EXPECT_EQ(said, "");
+    EXPECT_TRUE(name == std::string("convnet") ? ::testing::AssertionResult(said.empty())
+                                               : is_one_notice(said, {"run_decompositions"}));
     EXPECT_TRUE(near(model.named_buffers()["norm.running_mean"], known("convnet.running_mean")));
     EXPECT_EQ(model.named_buffers()["norm.num_batches_tracked"].item<int>(), 3);
   }
@@ -212,6 +213,28 @@ TEST(ExportedFiles, RecomputeTheNamedClassesAndGiveTheSameGradients) {
   EXPECT_THAT(draws, ElementsAre(4, 8)) << "backward repeats the two dropouts of each block, once";
   EXPECT_TRUE(throws<UsageError>([] { ExportedModule(archive_named("language-2.16"), {.recompute = {"Blok"}}); },
                                  {"\"Blok\"", "Block, Dropout"}));
+}
+
+TEST(ExportedFiles, TakeOtherStridesAndRecomputeBlocksThatWriteToTheirInputs) {
+  for (const char* name : {"idioms", "idioms-decomposed"}) {
+    for (const auto& classes : {std::vector<std::string>(), {"InPlace"}}) {
+      ExportedModule model(archive_named(name), {.recompute = classes});
+      Tensor result;
+      stderr_of([&] { result = model.forward(known("idioms.x").t().contiguous().t()); });
+      result.square().sum().backward();
+      EXPECT_TRUE(all_near({result, model.parameters()[0].grad()}, {known("idioms.result"), known("idioms.gradient")}))
+          << name;
+      EXPECT_EQ(model.named_buffers()["twice.norm.num_batches_tracked"].item<int>(), 2);
+      EXPECT_TRUE(is_one_notice(stderr_of([&] { model.eval(); }), {"still writes to queue."}));
+    }
+  }
+}
+
+TEST(ExportedFiles, FillWithTheLargestNumberThatFitsAndLeaveFp32Alone) {
+  for (const std::string precision : {"16-true", "16-mixed", "bf16-true", "bf16-mixed"}) {
+    const auto model = launch_job(precision).setup(ExportedModule(archive_named("idioms")));
+    EXPECT_TRUE(near(model(known("idioms.x")), known("idioms.result"), 0.04)) << precision;
+  }
 }
 
 TEST(ExportedFiles, AreRefusedWithTheCause) {

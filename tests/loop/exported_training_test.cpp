@@ -135,6 +135,9 @@ TEST(Exported, SavesAndLoadsItsTrainableParametersAlone) {
   const auto to_one_name = [](const std::string&) { return std::string("same"); };
   EXPECT_TRUE(
       throws<UsageError>([&] { fabric.save_weights(folder / "c.pt", model, {.rename = to_one_name}); }, {"\"same\""}));
+  const auto to_nothing = [](const std::string&) { return std::string(); };
+  EXPECT_TRUE(
+      throws<UsageError>([&] { fabric.save_weights(folder / "c.pt", model, {.rename = to_nothing}); }, {"no tensor"}));
   // The calls of the first release.
   fabric.save_weights(folder / "d.pt", model, {});
   fabric.save_weights(folder / "d.pt", model, CallSite::current());

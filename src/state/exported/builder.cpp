@@ -51,8 +51,7 @@ graph::Operand Builder::operand_for(const pt2::Argument& argument) {
 std::vector<graph::ValueId> Builder::add_results(const pt2::Node& node, bool are_activations) {
   std::vector<graph::ValueId> results;
   for (const pt2::Argument& output : node.outputs) {
-    const auto* list = output.as<pt2::Argument::List>();
-    for (const pt2::Argument& item : list != nullptr ? std::span(*list) : std::span(&output, 1))
+    for (const pt2::Argument& item : output.items())
       results.push_back(add_named(item, {.is_activation = are_activations}));
   }
   return results;

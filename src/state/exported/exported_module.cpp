@@ -58,7 +58,7 @@ class ImportedModel {
       inputs = tensors_;
     }
     warn_of_left_on(lowered->modes);
-    warn_if_exported_for_evaluation(root, inputs);
+    warn_if_unfit_for_training(root, inputs);
 
     // The caller's tensor, and the copy in the model's dtype that the graph is given and may write to.
     struct Cast {
@@ -209,13 +209,21 @@ class ImportedModel {
                   ". If Python's model does so only in training, evaluate with a second export, made in eval mode."));
   }
 
-  void warn_if_exported_for_evaluation(const torch::nn::Module& root, const std::vector<at::Tensor>& weights) {
-    if (in_evaluation_.has_training || !in_evaluation_.has_evaluation) return;
+  void warn_if_unfit_for_training(const torch::nn::Module& root, const std::vector<at::Tensor>& weights) {
+    const bool was_in_evaluation = in_evaluation_.has_evaluation && !in_evaluation_.has_training;
+    if (!was_in_evaluation && !program().is_decomposed) return;
     const auto is_trained = [](const at::Tensor& weight) { return weight.defined() && weight.requires_grad(); };
     if (!root.is_training() || !at::GradMode::is_enabled() || std::ranges::none_of(weights, is_trained)) return;
-    if (has_warned_of_export_mode_.exchange(true)) return;
-    notice(concat("[ExportedModule] ", path_.string(), " was exported in eval mode, so it trains without dropout and ",
-                  "with fixed BatchNorm statistics. Call model.train() before torch.export.export, or eval() here."));
+    if (has_warned_of_training_.exchange(true)) return;
+    if (was_in_evaluation) {
+      notice(concat("[ExportedModule] ", path_.string(),
+                    " was exported in eval mode, so it trains without dropout and ",
+                    "with fixed BatchNorm statistics. Call model.train() before torch.export.export, or eval() here."));
+    }
+    if (program().is_decomposed) {
+      notice(concat("[ExportedModule] ", path_.string(), " has been through run_decompositions, which can change ",
+                    "gradients and drop casts to fp32. To train it, save what torch.export.export returns."));
+    }
   }
 
   std::filesystem::path path_;
@@ -228,7 +236,7 @@ class ImportedModel {
   std::mutex mutex_;
   std::deque<std::pair<exported::Setting, std::shared_ptr<const exported::Lowered>>> lowered_;
   std::atomic<bool> has_warned_of_left_on_ = false;
-  std::atomic<bool> has_warned_of_export_mode_ = false;
+  std::atomic<bool> has_warned_of_training_ = false;
 };
 
 }  // namespace heddle::detail

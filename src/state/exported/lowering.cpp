@@ -80,9 +80,7 @@ class Lowering {
   Operands operands_from(const pt2::Node& node, std::size_t first) {
     Operands operands;
     for (std::size_t position = first; position < node.inputs.size(); ++position) {
-      const pt2::Argument& input = node.inputs[position].second;
-      const auto* list = input.as<pt2::Argument::List>();
-      for (const pt2::Argument& item : list != nullptr ? std::span(*list) : std::span(&input, 1))
+      for (const pt2::Argument& item : node.inputs[position].second.items())
         operands.push_back(builder_.operand_for(item));
     }
     return operands;
@@ -181,10 +179,12 @@ class Lowering {
       }
     }
     Operands operands;
-    std::vector<bool> kept;
+    std::vector<Replayed> replayed;
     for (const pt2::Argument& input : inputs) {
       const Facts& facts = builder_.facts_of(operands.emplace_back(builder_.operand_for(input)));
-      kept.push_back(facts.weight || !facts.is_tensor);
+      replayed.push_back(facts.weight || !facts.is_tensor               ? Replayed::kAsItIs
+                         : context_.resolved.writes.reach(graph, input) ? Replayed::kFromCopy
+                                                                        : Replayed::kFromSaved);
     }
     std::vector<pt2::Argument> outputs;
     outputs.reserve(lasting.size());
@@ -195,7 +195,7 @@ class Lowering {
     std::vector<graph::ValueId> results;
     for (std::size_t i = 0; i < lasting.size(); ++i)
       builder_.bind(*lasting[i], results.emplace_back(builder_.add_value(region.outputs[i])));
-    builder_.call(recomputed(region.runner, std::move(kept)), operands, std::move(results));
+    builder_.call(recomputed(region.runner, std::move(replayed)), operands, std::move(results));
   }
 
   Context context_;
@@ -217,7 +217,7 @@ void require_known_classes(const pt2::Program& program, const std::vector<std::s
 }  // namespace
 
 Resolved::Resolved(pt2::Program source, const std::vector<std::string>& recomputed_classes)
-    : program(std::move(source)), operators(look_up_operators(program)), modules(program) {
+    : program(std::move(source)), operators(look_up_operators(program)), writes(program, operators), modules(program) {
   require_known_classes(program, recomputed_classes);
   for (const pt2::ModuleCall& call : program.calls) {
     const auto names_it = [&](const std::string& name) { return is_class_named(call.class_name, name); };
@@ -243,6 +243,13 @@ Lowered lower(const Resolved& resolved, const Setting& setting) {
                                                 .is_activation = role == kParameter || (role == kArgument && is_real)});
   }
   lowering.add_nodes(program.graph.nodes);
+  const auto note_write = [&](std::size_t input) {
+    if (is_in_evaluation(input, context) && !skips_write(input, context))
+      modes.left_on.insert("writes to " + program.inputs[input].name);
+  };
+  for (std::size_t i = 0; i < program.inputs.size(); ++i) {
+    if (resolved.writes.reach(program.graph, program.graph.inputs[i])) note_write(i);
+  }
 
   std::vector<std::size_t> updated;
   for (const bool updates : {false, true}) {
@@ -254,6 +261,7 @@ Lowered lower(const Resolved& resolved, const Setting& setting) {
       builder.add_output(output.as<std::string>() ? graph::Operand() : builder.operand_for(output));
     }
   }
+  std::ranges::for_each(updated, note_write);
   return {graph::Runner(std::move(builder).finish()), std::move(updated), std::move(modes)};
 }
 

@@ -8,15 +8,20 @@
 #include "graph/runner.h"
 #include "state/exported/module_tree.h"
 #include "state/exported/operators.h"
+#include "state/exported/writes.h"
 
 namespace heddle::exported {
 
 /// A program whose operators and modules have been looked up.
 struct Resolved {
   Resolved(pt2::Program source, const std::vector<std::string>& recomputed_classes);
+  Resolved(const Resolved&) = delete;
+  Resolved& operator=(const Resolved&) = delete;
+  ~Resolved() = default;
 
   pt2::Program program;
   Operators operators;
+  Writes writes;
   ModuleTree modules;
   /// For each of the program's calls: its module, and the outermost call around it that is recomputed.
   std::vector<std::size_t> module_of_call;

@@ -3,6 +3,7 @@
 #include <ATen/core/jit_type.h>
 
 #include <algorithm>
+#include <cmath>
 #include <map>
 
 #include "compat/operator_watch.h"
@@ -43,6 +44,7 @@ class OperatorCall {
     // `lerp` is the one pointwise operator that does not promote.
     const bool promotes = is_pointwise(op_) && !schema_.name().starts_with("aten::lerp");
     if (!setting_.dtypes.empty() || (setting_.has_autocast && !is_autocast_call && !promotes)) match_operands();
+    if (!setting_.dtypes.empty() || setting_.has_autocast) limit_fills();
 
     bool has_activation = false;
     for_each_operand([&](const graph::Operand& operand, std::size_t /*position*/) {
@@ -52,7 +54,7 @@ class OperatorCall {
     // has no trace of that.
     if (is_autocast_call && !has_activation && !context_.in_autocast_region)
       builder_.call(without_autocast(), {}, {}, /*body=*/1);
-    builder_.add_node({.op = op_,
+    builder_.add_node({.op = operator_to_call(),
                        .arguments = std::move(arguments_),
                        .results = schema_.returns().empty() ? std::vector<graph::ValueId>()
                                                             : builder_.add_results(source_, has_activation)});
@@ -123,9 +125,39 @@ class OperatorCall {
     // A view in another dtype takes the bits as they are.
     auto constant = constant_of(given, type, program, schema_.name() == "aten::view" ? Setting() : setting_);
     if (!constant) refuse(concat("a ", formal.name(), " that is no ", type->str()));
-    const bool fills =
-        is_among(formal.name(), {"value", "fill_value", "min", "max"}) || schema_.name() == "aten::where";
-    return {Kind::kConstant, fills && constant->isScalar() ? setting_.within_range(constant->toScalar()) : *constant};
+    return {Kind::kConstant, std::move(*constant)};
+  }
+
+  /// The export has `finfo(scores.dtype).min` as a number, which overflows if the scores now have a narrower dtype.
+  void limit_fills() {
+    std::vector<graph::Operand> filled;
+    for_each_operand([&](const graph::Operand& operand, std::size_t /*position*/) {
+      const auto dtype = builder_.facts_of(operand).dtype;
+      if (filled.empty() && dtype && dtype != at::kBool) filled.push_back(operand);
+    });
+    const auto chosen = schema_.argumentIndexWithName("dtype");
+    const auto dtype = chosen ? arguments_[*chosen].constant.toOptional<c10::ScalarType>() : std::nullopt;
+    for (std::size_t position = 0; position < arguments_.size(); ++position) {
+      const c10::IValue& number = arguments_[position].constant;
+      const bool fills = is_among(schema_.arguments()[position].name(), {"value", "fill_value", "min", "max"}) ||
+                         is_among(schema_.name(), {"aten::where", "aten::scalar_tensor"});
+      if (!fills || !(number.isDouble() || number.isInt()) || schema_.name().starts_with("aten::addc")) continue;
+      const double size = std::abs(number.toScalar().toDouble());
+      if (!std::isfinite(size) || size <= largest_value_of(at::kHalf)) continue;
+      const graph::ValueId limited = builder_.add_value({});
+      builder_.call(within_range(number.toScalar(), dtype), filled, {limited});
+      arguments_[position] = {Kind::kNumber, {}, {{limited}}};
+    }
+  }
+
+  /// Python leaves out a `contiguous()` that does nothing in the export. With other strides `view` would then fail.
+  [[nodiscard]] c10::OperatorHandle operator_to_call() const {
+    const auto is_written_through = [&](const pt2::Argument& output) {
+      return context_.resolved.writes.reach(builder_.source(), output);
+    };
+    if (source_.target != "torch.ops.aten.view.default" || std::ranges::any_of(source_.outputs, is_written_through))
+      return op_;
+    return reshape_operator();
   }
 
   bool is_skipped_write() {
@@ -214,13 +246,15 @@ void add_operator_call(const pt2::Node& node, const c10::OperatorHandle& op, con
   if (op.schema().name() != "aten::_assert_tensor_metadata") OperatorCall(node, op, context, builder).add();
 }
 
-bool skips_write(std::size_t input, const Context& context) {
+bool is_in_evaluation(std::size_t input, const Context& context) {
   const auto& [role, name] = context.resolved.program.inputs[input];
-  if (role == pt2::Input::Role::kArgument || context.setting.training[context.resolved.modules.module_at(name)])
-    return false;
-  if (is_among(name.substr(name.rfind('.') + 1), {"num_batches_tracked", "running_mean", "running_var"})) return true;
-  context.modes.left_on.insert("writes to " + name);
-  return false;
+  return role != pt2::Input::Role::kArgument && !context.setting.training[context.resolved.modules.module_at(name)];
+}
+
+bool skips_write(std::size_t input, const Context& context) {
+  const std::string& name = context.resolved.program.inputs[input].name;
+  return is_in_evaluation(input, context) &&
+         is_among(name.substr(name.rfind('.') + 1), {"num_batches_tracked", "running_mean", "running_var"});
 }
 
 }  // namespace heddle::exported

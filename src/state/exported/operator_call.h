@@ -21,6 +21,8 @@ struct Context {
 /// Adds a call of the node's operator, with the mode, device and dtypes of the setting.
 void add_operator_call(const pt2::Node& node, const c10::OperatorHandle& op, const Context& context, Builder& builder);
 
+/// Whether one of the program's inputs is a weight of a module in evaluation mode.
+bool is_in_evaluation(std::size_t input, const Context& context);
 /// Whether to leave out a write to one of the program's inputs, because BatchNorm makes none in evaluation mode.
 bool skips_write(std::size_t input, const Context& context);
 

@@ -73,9 +73,14 @@ Operators look_up_operators(const pt2::Program& program) {
                                  ". An archive may only compute on tensors, and not reach files or other processes"));
   }
   if (!lookup.unknown.empty()) {
-    throw CheckpointError(concat("it calls ", first_few(lookup.unknown),
-                                 ", which this program lacks. Link the library ",
-                                 "that registers a custom operator, or use a LibTorch as new as the export's PyTorch"));
+    const bool is_python = std::ranges::any_of(lookup.unknown, [](const std::string& target) {
+      return !target.starts_with(kOperatorPrefix) || target.starts_with("torch.ops.higher_order.");
+    });
+    throw CheckpointError(concat(
+        "it calls ", first_few(lookup.unknown), ", which this program lacks. ",
+        is_python
+            ? "Write that part of the model with plain operators"
+            : "Link the library that registers a custom operator, or use a LibTorch as new as the export's PyTorch"));
   }
   return std::move(lookup.found);
 }

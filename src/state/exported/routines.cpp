@@ -5,11 +5,13 @@
 #include <heddle/error.h>
 #include <heddle/recompute.h>
 
+#include <cmath>
 #include <stdexcept>
 #include <utility>
 
 #include "compat/dispatch_keys.h"
 #include "compat/storage.h"
+#include "precision/default_dtype.h"
 #include "state/exported/constants.h"
 
 namespace heddle::exported {
@@ -80,22 +82,36 @@ graph::Routine branch(Region if_true, Region if_false) {
           }};
 }
 
-graph::Routine recomputed(Region region, std::vector<bool> kept) {
-  return {"recompute", [region = std::move(region), kept = std::move(kept)](Invocation& call) {
-            std::vector<at::Tensor> activations;
-            std::vector<at::Tensor> others(kept.size());
-            for (std::size_t i = 0; i < kept.size(); ++i) {
-              (kept[i] ? others[i] : activations.emplace_back()) = call.arguments[i];
-            }
-            const auto replay = [region, others](const std::vector<at::Tensor>& saved) {
-              std::vector<at::Tensor> arguments = others;
-              auto next = saved.begin();
-              for (at::Tensor& argument : arguments) {
-                if (!argument.defined() && next != saved.end()) argument = *next++;
-              }
-              region->run(std::move(arguments));
-            };
-            detail::run_recomputed([&] { call.results = region->run(call.arguments); }, replay, activations);
+graph::Routine recomputed(Region region, std::vector<Replayed> arguments) {
+  const auto run = [region = std::move(region), ways = std::move(arguments)](Invocation& call) {
+    if (!at::GradMode::is_enabled()) return void(call.results = region->run(std::move(call.arguments)));
+    const auto protect = [](const at::Tensor& tensor, Replayed way) {
+      return way == Replayed::kFromCopy ? tensor.clone() : tensor;
+    };
+    std::vector<at::Tensor> activations;
+    std::vector<at::Tensor> kept(ways.size());
+    for (std::size_t i = 0; i < ways.size(); ++i)
+      (ways[i] == Replayed::kAsItIs ? kept[i] : activations.emplace_back()) = protect(call.arguments[i], ways[i]);
+    const auto replay = [region, ways, kept, protect](const std::vector<at::Tensor>& saved) {
+      std::vector<at::Tensor> inputs = kept;
+      for (std::size_t i = 0, next = 0; i < ways.size(); ++i) {
+        if (ways[i] != Replayed::kAsItIs) inputs[i] = protect(saved[next++], ways[i]);
+      }
+      region->run(std::move(inputs));
+    };
+    detail::run_recomputed([&] { call.results = region->run(call.arguments); }, replay, activations);
+  };
+  return {"recompute", run};
+}
+
+graph::Routine within_range(const c10::Scalar& number, std::optional<c10::ScalarType> dtype) {
+  return {"within range", [number, dtype](Invocation& call) {
+            const c10::ScalarType of_filled = !call.arguments.empty()    ? call.arguments[0].scalar_type()
+                                              : number.isFloatingPoint() ? thread_default_dtype().value_or(at::kFloat)
+                                                                         : at::kLong;
+            const double most = largest_value_of(dtype.value_or(of_filled));
+            const bool fits = std::abs(number.toDouble()) <= most;
+            call.results = {wrap_number(fits ? number : std::copysign(most, number.toDouble()))};
           }};
 }
 

@@ -20,11 +20,16 @@ graph::Routine with_grad_mode(bool on, Region region);
 graph::Routine with_autocast(c10::DeviceType device, bool on, std::optional<c10::ScalarType> dtype, Region region);
 /// Its first argument picks the region.
 graph::Routine branch(Region if_true, Region if_false);
-/// The arguments that are `kept` are weights or numbers, which a replay takes as they are.
-graph::Routine recomputed(Region region, std::vector<bool> kept);
+
+/// How a replay gets an argument: a weight or a number, an activation, or one that is changed in place.
+enum class Replayed : std::uint8_t { kAsItIs, kFromSaved, kFromCopy };
+graph::Routine recomputed(Region region, std::vector<Replayed> arguments);
 
 /// Runs its body.
 graph::Routine without_autocast();
+
+/// Returns the number, limited to the range of `dtype`, or else of its argument's dtype, or else of the default one.
+graph::Routine within_range(const c10::Scalar& number, std::optional<c10::ScalarType> dtype);
 
 /// How to give one dtype to tensors that had one in the export.
 struct DtypeMatch {

@@ -1,7 +1,5 @@
 #include "state/exported/setting.h"
 
-#include <algorithm>
-#include <cmath>
 #include <limits>
 
 namespace heddle::exported {
@@ -14,15 +12,6 @@ c10::ScalarType Setting::stored_dtype(c10::ScalarType exported) const {
 c10::ScalarType Setting::computed_dtype(c10::ScalarType exported) const {
   const c10::ScalarType stored = stored_dtype(exported);
   return stored != exported && c10::elementSize(stored) < 4 && c10::elementSize(exported) >= 4 ? c10::kFloat : stored;
-}
-
-c10::Scalar Setting::within_range(const c10::Scalar& number) const {
-  if (number.isComplex() || !std::isfinite(number.toDouble())) return number;
-  double most = std::numeric_limits<double>::max();
-  for (const auto& [exported, stored] : dtypes) most = std::min(most, largest_value_of(stored));
-  // A whole number may be meant for a tensor of integers, and stays one.
-  if (number.isIntegral(/*includeBool=*/true) || std::abs(number.toDouble()) <= most) return number;
-  return std::copysign(most, number.toDouble());
 }
 
 double largest_value_of(c10::ScalarType dtype) {

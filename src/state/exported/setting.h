@@ -1,7 +1,6 @@
 #pragma once
 
 #include <c10/core/Device.h>
-#include <c10/core/Scalar.h>
 #include <c10/core/ScalarType.h>
 
 #include <map>
@@ -28,8 +27,6 @@ struct Setting {
   /// For a cast, a new tensor or a constant. A graph does not tell `.float()` from `.to(weight.dtype)`, so what was
   /// fp32 stays so until it meets a narrower tensor.
   [[nodiscard]] c10::ScalarType computed_dtype(c10::ScalarType exported) const;
-  /// Brings a number such as `finfo(dtype).min` within the range of the new dtypes.
-  [[nodiscard]] c10::Scalar within_range(const c10::Scalar& number) const;
 
   bool operator==(const Setting&) const = default;
 };

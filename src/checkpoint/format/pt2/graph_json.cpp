@@ -130,6 +130,9 @@ Node GraphReader::read_node(const Json& json) {
   }
   for (const Json& output : array_of(json.at("outputs"))) node.outputs.push_back(read_argument(output));
   node.call = read_call(json.at("metadata").value("nn_module_stack", ""));
+  // Decomposing turns `detach` into an alias, which would let gradients through.
+  if (node.target == "torch.ops.aten.alias.default" && json.at("metadata").value("torch_fn", "").starts_with("detach"))
+    node.target = "torch.ops.aten.detach.default";
   return node;
 }
 

@@ -158,6 +158,7 @@ void read_program(std::string_view json, Program& program) {
   };
   for (const auto& [name, range] : object_of(root.at("range_constraints")))
     program.ranges[name] = {bound_in(range.at("min_val")), bound_in(range.at("max_val"))};
+  program.is_decomposed = root.value("verifiers", Json()) == Json::array({"ATEN"});
   program.guards = root.value("guards_code", std::vector<std::string>());
 }
 

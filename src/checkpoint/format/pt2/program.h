@@ -4,6 +4,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <unordered_map>
@@ -46,6 +47,8 @@ struct Argument {
     return std::get_if<T>(&value);
   }
   [[nodiscard]] bool is_none() const { return as<std::monostate>() != nullptr; }
+  /// Those of a list, or else itself.
+  [[nodiscard]] std::span<const Argument> items() const { return as<List>() ? *as<List>() : std::span(this, 1); }
 };
 
 /// One call of a module's `forward` in Python.
@@ -121,6 +124,8 @@ struct Program {
   std::vector<std::string> guards;
   /// "cpu", unless it was exported on an accelerator.
   std::string device = "cpu";
+  /// By `run_decompositions`, which keeps what a graph computes, but not all that training needs.
+  bool is_decomposed = false;
   /// Empty, or a clause for errors, which says that the schema is newer than the ones that Heddle knows.
   std::string newer_schema;
 };
