@@ -9,6 +9,10 @@
 #include "checkpoint/format/contents.h"
 #include "checkpoint/value_check.h"
 
+namespace heddle {
+struct Mesh;
+}  // namespace heddle
+
 namespace heddle::checkpoint {
 
 /// A box within a tensor, as a view of the memory that has its values.
@@ -33,6 +37,8 @@ struct LocalShard {
   bool sharded = false;
   bool divided = false;
   ValueCheck value_check = ValueCheck::kAnything;
+  /// Of the job that has cut it, if it is sharded or divided.
+  const Mesh* mesh = nullptr;
 };
 
 LocalShard whole_shard(const at::Tensor& tensor);

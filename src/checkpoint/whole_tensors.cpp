@@ -19,11 +19,22 @@ Load load_of_shard(const LocalShard* shard) {
 
 }  // namespace
 
+void require_cut_for(const Mesh& mesh, const LocalShard& shard, const Call& call) {
+  const auto differ = [](const Group& a, const Group& b) { return a.rank() != b.rank() || a.size() != b.size(); };
+  if ((shard.sharded && shard.mesh != nullptr && differ(*shard.mesh->shard, *mesh.shard)) ||
+      (shard.divided && shard.mesh != nullptr && differ(*shard.mesh->tensor, *mesh.tensor))) {
+    throw UsageError(concat("[", call.what, "] The model is one rank's share from another job. Within that job, copy ",
+                            "it into a plain model with copy_weights, and use that."));
+  }
+}
+
 WholeTensors::WholeTensors(const Mesh& mesh, std::vector<const LocalShard*> shards, Call call)
     : mesh_(mesh),
       shards_(std::move(shards)),
       call_(std::move(call)),
-      messages_(cut_into_messages(shards_, mesh.world->message_bytes(), load_of_shard)) {}
+      messages_(cut_into_messages(shards_, mesh.world->message_bytes(), load_of_shard)) {
+  for (const LocalShard* shard : shards_) require_cut_for(mesh, *shard, call_);
+}
 
 at::Tensor WholeTensors::next() {
   if (arrived_.empty()) {

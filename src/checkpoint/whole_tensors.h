@@ -9,6 +9,9 @@
 
 namespace heddle::checkpoint {
 
+/// Throws a `UsageError` if another job has cut the tensor, and this rank does not hold the part that it would here.
+void require_cut_for(const Mesh& mesh, const LocalShard& shard, const Call& call);
+
 /// Puts tensors together from the ranks' shards, bit for bit, a message at a time.
 class WholeTensors {
  public:

@@ -4,6 +4,7 @@
 #include <heddle/error.h>
 
 #include <algorithm>
+#include <future>
 #include <utility>
 
 #include "base/hash.h"
@@ -12,6 +13,7 @@
 #include "compat/operator_tap.h"
 #include "device/selection.h"
 #include "device/timeline.h"
+#include "launch/background_task.h"
 
 namespace heddle::detail {
 namespace {
@@ -267,9 +269,13 @@ AnyBatch Pass::take_prefetched() {
   if (auto batch = prefetcher_->next(timeout)) return std::move(*batch);
   // The stuck worker may never return, so another thread waits for it.
   loader_->timed_out_ = true;
-  std::thread([pass = shared_from_this(), stuck = std::move(prefetcher_)]() mutable {
+  std::promise<void> done;
+  if (const auto& tasks = loader_->context_.world->context().tasks) tasks->add_straggler(done.get_future());
+  std::thread([pass = shared_from_this(), stuck = std::move(prefetcher_), done = std::move(done)]() mutable {
     adopt_device(pass->loader_->context_.device);
     stuck.reset();
+    pass.reset();
+    done.set_value();
   }).detach();
   throw Error(concat("[loader] The dataset did not deliver batch ", share_->handed_out, " within ", timeout->count(),
                      " ms (the loader's timeout)."));

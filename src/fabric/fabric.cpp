@@ -46,7 +46,7 @@ std::ostream& Fabric::out() const {
   };
   thread_local Discard discard;
   thread_local std::ostream sink(&discard);
-  detail::ProgressBar::make_way();
+  if (is_global_zero()) detail::ProgressBar::make_way();
   return is_global_zero() ? std::cout : sink;
 }
 

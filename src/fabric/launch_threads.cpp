@@ -1,3 +1,4 @@
+#include <c10/util/ScopeExit.h>
 #include <heddle/fabric.h>
 
 #include <mutex>
@@ -47,12 +48,14 @@ void run_as_rank(ThreadJob& job, int rank, JobPlan plan, const RankFunction& fun
   // and those of other jobs, and could deadlock with them.
   keep_backward_on_this_thread();
   const auto tasks = plan.context.tasks = std::make_shared<TaskList>();
+  const auto end = c10::make_scope_exit([&] { tasks->end(); });
   {
     const std::shared_ptr<Runtime> runtime = start_rank(std::move(plan), job.membership_of(rank));
     runtime->generator = generator;
     try {
       Fabric fabric = Runtime::fabric_of(runtime);
       function(fabric, rank);
+      runtime->verdict.settle();  // an accelerator may not have reported its last loss yet
       tasks->finish();
       // The host may read the result on any stream, and the other ranks need this one's last kernels.
       if (!job.has_failed()) Event(runtime->device).synchronize();

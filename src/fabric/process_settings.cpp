@@ -102,6 +102,10 @@ void SettingsClaim::require_no_conflict_with(const SettingsClaim& running) const
                             ", and two jobs' collectives on one device can deadlock. Give each job its own devices, as "
                             "in .devices = \"2,3\", or run them in turn."));
   }
+  if (shared != accelerators_.end()) {
+    notice(concat("Two jobs in this process use ", *shared, ", and so share its random stream. Their draws cannot be ",
+                  "repeated, and recompute would give dropout wrong gradients. Give each job its own devices."));
+  }
 }
 
 SettingsClaim::~SettingsClaim() {

@@ -71,6 +71,23 @@ std::string TaskList::finish_and_describe_errors() {
   return join(errors, "\n");
 }
 
+void TaskList::add_straggler(std::future<void> done) {
+  const std::scoped_lock lock(mutex_);
+  stragglers_.push_back(std::move(done));
+}
+
+void TaskList::end() {
+  std::unique_lock lock(mutex_);
+  const std::vector<std::future<void>> stragglers = std::exchange(stragglers_, {});
+  lock.unlock();
+  for (const std::future<void>& done : stragglers) {
+    if (done.wait_for(std::chrono::seconds(1)) == std::future_status::timeout)
+      notice("[launch] Waiting for a loader's worker, which is still in the dataset after the loader's timeout.");
+    done.wait();
+  }
+  has_ended_ = true;
+}
+
 void TaskList::add(EntryPointer entry) {
   const std::scoped_lock lock(mutex_);
   process_ = getpid();

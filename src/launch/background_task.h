@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <exception>
 #include <functional>
+#include <future>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -51,6 +52,12 @@ class TaskList {
   /// Finishes them all, and returns their errors, one to a line.
   [[nodiscard]] std::string finish_and_describe_errors();
 
+  /// For a thread that was left in the program's code, which may use what the caller of `launch` is about to free.
+  void add_straggler(std::future<void> done);
+  /// Waits for those.
+  void end();
+  [[nodiscard]] bool has_ended() const { return has_ended_; }
+
  private:
   friend BackgroundTask;
   using EntryPointer = std::shared_ptr<BackgroundTask::Entry>;
@@ -64,6 +71,8 @@ class TaskList {
   std::atomic<pid_t> process_ = 0;  // spares a forked child the mutex, which may have been held at the fork
   std::mutex mutex_;                // never held while a task finishes
   std::vector<EntryPointer> entries_;
+  std::vector<std::future<void>> stragglers_;
+  std::atomic<bool> has_ended_ = false;
 };
 
 }  // namespace heddle

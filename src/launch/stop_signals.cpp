@@ -21,6 +21,8 @@ std::array<std::atomic<int>, 2> interrupts = {};  // direct and forwarded
 std::mutex listeners_mutex;
 std::atomic<int> listeners = 0;
 std::array<struct sigaction, NSIG> previous = {};
+/// For a handler that was installed during an earlier job, and that goes on calling Heddle's after this one.
+std::array<struct sigaction, NSIG> previous_of_earlier_job = {};
 std::atomic<pid_t> catching_process = 0;
 std::array<std::atomic<const siginfo_t*>, NSIG> being_passed_on = {};
 
@@ -66,6 +68,7 @@ void catch_stop_signals() {
   action.sa_flags = SA_SIGINFO | SA_RESTART;
   for (const int number : kStopSignals) {
     if (is_caught_here(number)) continue;  // as in a forked child
+    previous_of_earlier_job[number] = previous[number];
     sigaction(number, nullptr, &previous[number]);
     if (previous[number].sa_handler != SIG_IGN) sigaction(number, &action, nullptr);
   }
@@ -74,7 +77,9 @@ void catch_stop_signals() {
 /// A handler that the program has installed meanwhile stays.
 void release_stop_signals() {
   for (const int number : kStopSignals) {
-    if (is_caught_here(number)) sigaction(number, &previous[number], nullptr);
+    if (!is_caught_here(number)) continue;
+    sigaction(number, &previous[number], nullptr);
+    previous[number] = previous_of_earlier_job[number];
   }
 }
 

@@ -8,6 +8,7 @@
 #include "base/text.h"
 #include "device/selection.h"
 #include "logging/folder_logger.h"
+#include "logging/log_file.h"
 
 namespace heddle {
 namespace {
@@ -180,7 +181,7 @@ void Journal::deliver_to(Subscriber& subscriber, std::vector<Delivery>& rows) {
   const bool sends_hyperparams = std::exchange(subscriber.lacks_hyperparams, false) && !hyperparams_.empty();
   if (rows.empty() && !sends_hyperparams && !subscriber.needs_flush) return;
   has_a_log_ = true;
-  if (!subscriber.is_open) logger.open(run_id_);
+  if (!subscriber.is_open) lock_log_files_for(tasks_, [&] { logger.open(run_id_); });
   subscriber.is_open = subscriber.needs_flush = true;
   if (sends_hyperparams) logger.log_hyperparams(hyperparams_);
   for (auto& [numbers, step, media, is_taken] : rows) {

@@ -1,5 +1,6 @@
 #include "logging/log_file.h"
 
+#include <c10/util/ScopeExit.h>
 #include <heddle/error.h>
 #include <sys/file.h>
 #include <sys/stat.h>
@@ -17,6 +18,8 @@
 
 namespace heddle {
 namespace {
+
+thread_local const std::shared_ptr<TaskList>* locking_rank = nullptr;
 
 namespace fs = std::filesystem;
 
@@ -112,15 +115,27 @@ void replace_log_file(const fs::path& path, std::string_view bytes) {
   draft.commit();
 }
 
+void lock_log_files_for(const std::shared_ptr<TaskList>& tasks, const std::function<void()>& open) {
+  const auto leave = c10::make_scope_exit([outer = std::exchange(locking_rank, &tasks)] { locking_rank = outer; });
+  open();
+}
+
 std::shared_ptr<void> lock_log_file(const fs::path& path) {
+  struct Lock {
+    std::weak_ptr<void> file;
+    std::weak_ptr<TaskList> rank;
+  };
   struct Held {
     std::mutex mutex;
-    std::map<fs::path, std::weak_ptr<void>> locks;
+    std::map<fs::path, Lock> locks;
   };
   static auto* const kHeld = new Held;  // a log may be opened at the exit
   const std::scoped_lock guard(kHeld->mutex);
-  std::erase_if(kHeld->locks, [](const auto& entry) { return entry.second.expired(); });
-  std::weak_ptr<void>& held = kHeld->locks[fs::weakly_canonical(path)];
+  std::erase_if(kHeld->locks, [](const auto& entry) { return entry.second.file.expired(); });
+  auto& [held, rank] = kHeld->locks[fs::weakly_canonical(path)];
+  const std::shared_ptr<TaskList> own = locking_rank != nullptr ? *locking_rank : nullptr;
+  if (const auto other = rank.lock(); other && other != own && !other->has_ended()) return nullptr;
+  rank = own;
   if (auto lock = held.lock()) return lock;
   auto file = std::make_shared<Descriptor>(write_at_end(path, 0, ""));
   // Any other failure means a filesystem without locks.

@@ -5,6 +5,7 @@
 #include <string>
 #include <string_view>
 
+#include "launch/background_task.h"
 #include "os/descriptor.h"
 
 /// The file operations of the loggers. Each failure is an `Error` that names the file.
@@ -60,7 +61,10 @@ std::string read_log_file(const std::filesystem::path& path);
 /// Adds all of `bytes`, or on failure none.
 void append_to_log_file(const std::filesystem::path& path, std::string_view bytes);
 void replace_log_file(const std::filesystem::path& path, std::string_view bytes);
-/// Makes the file, and keeps other processes from locking it while the result lives. Null if one has it already.
+/// Makes the file, and keeps other processes, and other jobs of threads, from locking it while the result lives. Null
+/// if one has it already.
 std::shared_ptr<void> lock_log_file(const std::filesystem::path& path);
+/// Runs `open`, whose locks belong to the rank of these tasks until that has ended. Null stands for the process.
+void lock_log_files_for(const std::shared_ptr<TaskList>& tasks, const std::function<void()>& open);
 
 }  // namespace heddle

@@ -47,7 +47,7 @@ class DataParallel final : GradientListener {
   DataParallel& operator=(const DataParallel&) = delete;
   ~DataParallel() = default;
 
-  [[nodiscard]] const Mesh& mesh() const { return mesh_; }
+  [[nodiscard]] const Mesh& mesh() const override { return mesh_; }
   [[nodiscard]] const Sharding& sharding() const { return sharding_; }
   [[nodiscard]] c10::Device optimizer_device() const { return sharding_.offloads_optimizer ? at::kCPU : device_; }
   /// Null unless parameters are sharded.

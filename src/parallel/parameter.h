@@ -11,6 +11,7 @@ namespace heddle {
 
 class Bucket;
 class GradientHook;
+struct Mesh;
 
 /// Where tensor parallelism has cut a parameter.
 struct Division {
@@ -51,6 +52,8 @@ class GradientListener {
   virtual void on_gradient(Parameter& parameter) = 0;
   /// Where `on_gradient` would copy a new gradient to in the backward pass under way, if that memory is free now.
   virtual at::Tensor place_for_gradient(const Parameter& parameter) = 0;
+  /// Of the job that has set the parameters up.
+  [[nodiscard]] virtual const Mesh& mesh() const = 0;
 
  protected:
   ~GradientListener() = default;

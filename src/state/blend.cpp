@@ -163,6 +163,7 @@ bool agree_on_blend(Group& shards, const std::vector<WeightPair>& pairs, const C
 }
 
 void blend_pairs(const detail::Runtime& job, const std::vector<WeightPair>& pairs, double fraction, const Call& call) {
+  for (const WeightPair& pair : pairs) require_cut_for(job.mesh, pair.source, call);
   const at::NoGradGuard no_grad;
   const auto is_gathered = [are_alike = agree_on_blend(*job.mesh.shard, pairs, call)](const WeightPair& pair) {
     return are_alike ? needs_gather(pair) : !is_whole(pair.source);

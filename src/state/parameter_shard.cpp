@@ -13,7 +13,8 @@ LocalShard shard_of_state(const Parameter& parameter, const at::Tensor& values, 
                    .parts = {},
                    .kind = LocalShard::Kind::kOptimizerState,
                    .sharded = sharded,
-                   .divided = parameter.divided.has_value()};
+                   .divided = parameter.divided.has_value(),
+                   .mesh = &parameter.bucket->listener().mesh()};
   if (values.defined()) {
     shard.parts = sharded ? checkpoint::parts_of_range(values, parameter.bucket->overlap(parameter).in_parameter,
                                                        parameter.sizes, parameter.strides)

@@ -11,6 +11,7 @@
 #include "checkpoint/all_ranks.h"
 #include "checkpoint/format/checksum.h"
 #include "checkpoint/format/pack.h"
+#include "checkpoint/whole_tensors.h"
 
 namespace heddle::checkpoint {
 namespace {
@@ -149,6 +150,7 @@ Digests Snapshot::digests() const {
 }
 
 Share Snapshot::share_out(const Mesh& mesh, const Call& call) const {
+  for (const auto& [key, shard] : tensors_) require_cut_for(mesh, shard, call);
   const int rank = mesh.world->rank();
   Digests own;
   if (mesh.world->size() > 1) run_on_all_ranks(*mesh.world, call, [&] { own = digests(); });

@@ -144,6 +144,65 @@ TEST(GuestFailure, ASaveUnderWaySurvivesAThrow) {
   });
 }
 
+TEST(GuestFailure, AShardFromAnEarlierJobIsRefused) {
+  const ScratchFolder folder;
+  const auto shard = launch(thread_ranks(2, "fsdp"), [](Fabric& fabric) { return fabric.setup(make_mlp()); });
+  for (const Options& options : {thread_ranks(1), thread_ranks(2, "fsdp")}) {
+    for (const std::function<void(Fabric&)>& use : std::initializer_list<std::function<void(Fabric&)>>{
+             [&](Fabric& fabric) { fabric.copy_weights(shard, fabric.setup(make_mlp())); },
+             [&](Fabric& fabric) { fabric.save_weights(folder.path() / "weights.pt", shard); },
+             [&](Fabric& fabric) { fabric.save(folder.path() / "saved", {{"model", shard}}); }}) {
+      EXPECT_TRUE(launch_throws<UsageError>(options, use, {"another job", "copy_weights"}));
+    }
+  }
+}
+
+TEST(GuestFailure, ALastLossThatIsNotFiniteComesOutOfLaunch) {
+  const auto function = [](Fabric& fabric) {
+    const auto model = fabric.setup(make_mlp());
+    fabric.backward(model(torch::ones({1, 6}, fabric.device())).sum() * NAN);
+  };
+  EXPECT_TRUE(launch_throws<Error>(thread_ranks(2), function, {"loss"}));
+}
+
+TEST(GuestFailure, AWorkerThatOutstaysItsTimeoutIsWaitedFor) {
+  struct Slow : torch::data::Dataset<Slow, torch::Tensor> {
+    explicit Slow(std::atomic<int>& count) : busy(&count) {}
+    torch::Tensor get(std::size_t /*index*/) override {
+      ++*busy;
+      std::this_thread::sleep_for(std::chrono::milliseconds(300));
+      --*busy;
+      return torch::ones({1});
+    }
+    [[nodiscard]] std::optional<std::size_t> size() const override { return 1; }
+    std::atomic<int>* busy;
+  };
+  std::atomic<int> busy = 0;
+  const auto function = [&](Fabric& fabric) {
+    const auto options = torch::data::DataLoaderOptions(1).workers(1).timeout(std::chrono::milliseconds(50));
+    std::ignore = fabric.setup_dataloader(Slow(busy), options).begin();
+  };
+  EXPECT_TRUE(launch_throws<Error>(thread_ranks(1), function, {"timeout"}));
+  EXPECT_EQ(busy, 0);
+}
+
+HEDDLE_NEEDS(GuestFailure.TwoJobsDoNotShareALog, kCpu);
+TEST(GuestFailure, TwoJobsDoNotShareALog) {
+  const ScratchFolder folder;
+  const auto log = [&](Fabric& fabric) {
+    fabric.add_logger(csv_logger(folder.path(), {.version = "same"}));
+    fabric.log("loss", 1);
+    fabric.save(folder.path() / "saved", {});  // which opens the log
+    return fabric;
+  };
+  const Fabric ended = launch(thread_ranks(1), [&](Fabric& fabric) {
+    log(fabric);
+    EXPECT_TRUE(launch_throws<Error>(thread_ranks(1), log, {"Another job is writing"}));
+    return fabric;
+  });
+  launch(thread_ranks(1), log);
+}
+
 TEST(GuestFailure, OneModelForAllRanksIsRefused) {
   const torch::nn::Sequential captured = make_mlp();
   EXPECT_TRUE(launch_throws<UsageError>(thread_ranks(2), [&](Fabric& fabric) { std::ignore = fabric.setup(captured); },

@@ -1,6 +1,7 @@
 // What a rank has for itself, and what the host keeps.
 
 #include <algorithm>
+#include <filesystem>
 #include <future>
 #include <thread>
 
@@ -102,6 +103,19 @@ TEST(GuestThreads, RanksAndTheirWorkersDivideTheCpusAndTheHostKeepsThem) {
   untuned.tune = false;
   EXPECT_EQ(launch(untuned, [](Fabric&) { return torch::get_num_threads(); }), alone);
 }
+
+#ifdef __linux__
+HEDDLE_NEEDS(GuestThreads.ARanksTeamOfCpuThreadsEndsWithIt, kCpu);
+TEST(GuestThreads, ARanksTeamOfCpuThreadsEndsWithIt) {
+  const auto count = [] { return std::distance(std::filesystem::directory_iterator("/proc/self/task"), {}); };
+  const auto work = [](Fabric&) { torch::ones({1 << 20}).sin_(); };
+  launch(thread_ranks(1), work);
+  const auto before = count();
+  for (int time = 0; time < 20; ++time) launch(thread_ranks(1), work);
+  for (int wait = 0; wait < 500 && count() > before; ++wait) std::this_thread::sleep_for(std::chrono::milliseconds(10));
+  EXPECT_LE(count(), before);
+}
+#endif
 
 TEST(GuestSettings, GoBackWhenTheLastJobEnds) {
   const at::Context& context = at::globalContext();

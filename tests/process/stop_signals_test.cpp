@@ -91,9 +91,10 @@ TEST_F(ProcessSignals, AHandlerInstalledDuringAJobStaysAndMayCallTheOneBefore) {
     struct sigaction after = {};
     sigaction(SIGUSR1, nullptr, &after);
     say(after.sa_sigaction == own.sa_sigaction ? "its own" : "another");
-    std::exit(handled);
+    say(handled == 1 ? "once" : "not once");
+    std::raise(SIGUSR1);  // whose default action is behind the two handlers
   };
-  EXPECT_EXIT(program(), ExitedWithCode(1), "go,stop;its own;");
+  EXPECT_EXIT(program(), ::testing::KilledBySignal(SIGUSR1), "go,stop;its own;once;");
 }
 
 TEST_F(ProcessSignals, ARequestStopsOnlyItsOwnJob) {
