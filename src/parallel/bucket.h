@@ -82,6 +82,9 @@ class WeightStore {
   virtual void close(bool /*keep_changes*/) {}
 };
 
+/// Takes a rank's piece of a parameter that may not be whole yet, as `Spill::copy_range` does.
+using CopyRange = std::function<bool(const at::Tensor& parameter, std::int64_t first, const at::Tensor& piece)>;
+
 /// Parameters of one dtype, laid end to end so that they, or their gradients, travel as one message.
 /// Under a sharded strategy each rank owns one of its equal parts. Strategies differ only in its two stores.
 class Bucket : public std::enable_shared_from_this<Bucket> {

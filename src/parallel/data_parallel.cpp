@@ -49,7 +49,7 @@ std::shared_ptr<Bucket> DataParallel::make_bucket(std::vector<Parameter> paramet
                                                    : make_whole_gradients(*bucket, scale);
   if (sharding_.shards_parameters()) {
     const ShardHomes homes{sharding_.offloads_parameters ? at::kCPU : device_, optimizer_device()};
-    bucket->weights = make_sharded_weights(*bucket, residency_, homes, autocast_dtype_, addition.before_reading);
+    bucket->weights = make_sharded_weights(*bucket, residency_, homes, autocast_dtype_, addition.copy_range);
   } else if (sharding_.shards_optimizer()) {
     bucket->weights = make_whole_weights(*bucket, optimizer_device());
   }

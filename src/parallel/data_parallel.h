@@ -39,7 +39,7 @@ class DataParallel final : GradientListener {
     bool shares_messages;
     bool syncs_buffers;
     /// Called with a parameter just before it is sharded.
-    std::function<void(const at::Tensor&)> before_reading;
+    CopyRange copy_range;
   };
 
   DataParallel(Mesh mesh, Sharding sharding, c10::Device device, std::optional<c10::ScalarType> autocast_dtype);

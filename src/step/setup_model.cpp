@@ -78,10 +78,13 @@ std::vector<Parameter> new_parameters(const torch::nn::Module& model) {
   return parameters;
 }
 
-void share_initial_values(Group& world, Spill& spill, std::vector<at::Tensor> values,
+void share_initial_values(const Mesh& mesh, Spill& spill, std::vector<at::Tensor> values,
                           std::span<const Parameter> parameters) {
   for (const Parameter& parameter : parameters) values.push_back(parameter.tensor);
-  copy_in_bulk_from_rank_zero(world, values, spill.budget_bytes(),
+  // What all ranks have read in parts exists only once.
+  if (mesh.shard->size() == mesh.world->size())
+    std::erase_if(values, [&](const at::Tensor& tensor) { return spill.is_as_loaded(tensor); });
+  copy_in_bulk_from_rank_zero(*mesh.world, values, spill.budget_bytes(),
                               [&](const at::Tensor& tensor) { return spill.use(tensor); });
 }
 
@@ -110,7 +113,7 @@ void set_up_model(detail::Runtime& job, const std::function<ModelPointer()>& get
   std::vector<Parameter> parameters = new_parameters(*model);
   expect_sparse_gradients(*model, parameters);
   share_initial_values(
-      *job.mesh.world, spill,
+      job.mesh, spill,
       options.sync_buffers ? model->buffers() : match_buffers(*job.mesh.world, {{0, model.get()}}).alike, parameters);
 
   spill.run([&] {
@@ -133,7 +136,7 @@ void set_up_model(detail::Runtime& job, const std::function<ModelPointer()>& get
                   .bucket_bytes = grouping.first_bucket_bytes,
                   .shares_messages = shares_messages,
                   .syncs_buffers = options.sync_buffers && !model->buffers().empty(),
-                  .before_reading = [&](const at::Tensor& tensor) { spill.use(tensor); }});
+                  .copy_range = std::bind_front(&Spill::copy_range, &spill)});
   spill.restore_all();
   tune_heap(job, /*size_is_known=*/true);
 } catch (c10::Error& error) {

@@ -8,10 +8,10 @@ namespace heddle::checkpoint {
 namespace {
 
 constexpr std::size_t kCrcStepBytes = 16;
+constexpr std::uint32_t kPolynomial = 0xedb88320;
 
 /// Entry [n][b] is the remainder of byte b followed by n zero bytes, so that one step can take many bytes.
 constexpr auto kCrcTables = [] {
-  constexpr std::uint32_t kPolynomial = 0xedb88320;
   std::array<std::array<std::uint32_t, 256>, kCrcStepBytes> tables = {};
   for (std::uint32_t byte = 0; byte < 256; ++byte) {
     std::uint32_t remainder = byte;
@@ -22,6 +22,15 @@ constexpr auto kCrcTables = [] {
   }
   return tables;
 }();
+
+/// Of two polynomials, modulo the CRC's. The highest bit stands for 1.
+std::uint32_t polynomial_product(std::uint32_t a, std::uint32_t b) {
+  std::uint32_t product = 0;
+  for (; a != 0; a <<= 1, b = (b >> 1) ^ ((b & 1) * kPolynomial)) product ^= (a >> 31) * b;
+  return product;
+}
+
+}  // namespace
 
 std::uint32_t extend_crc(std::uint32_t crc, std::string_view bytes) {
   const auto byte = [&](std::size_t index) { return static_cast<std::uint8_t>(bytes[index]); };
@@ -38,7 +47,19 @@ std::uint32_t extend_crc(std::uint32_t crc, std::string_view bytes) {
   return ~crc;
 }
 
-}  // namespace
+std::uint32_t joined_crc(std::uint32_t first, std::uint32_t second, std::uint64_t second_bytes) {
+  // Each byte that follows multiplies the first by x to the 8th.
+  for (std::uint32_t power = 1U << (31 - 8); second_bytes > 0; second_bytes /= 2) {
+    if (second_bytes % 2 == 1) first = polynomial_product(first, power);
+    power = polynomial_product(power, power);
+  }
+  return first ^ second;
+}
+
+void require_crc(const Record& record, std::uint32_t crc) {
+  if (record.crc == 0 || crc == record.crc) return;
+  malformed("bytes ", record.range.start, " to ", record.range.end, " do not match their CRC, so it is damaged");
+}
 
 void require_intact(const ByteSource& source, const Record& record) {
   constexpr std::uint64_t kStepBytes = 64 << 10;
@@ -47,9 +68,7 @@ void require_intact(const ByteSource& source, const Record& record) {
   for (ByteRange rest = record.range; rest.start < rest.end; rest.start += kStepBytes) {
     crc = extend_crc(crc, source.read(rest.start, std::min(kStepBytes, rest.size())));
   }
-  if (crc != record.crc) {
-    malformed("bytes ", record.range.start, " to ", record.range.end, " do not match their CRC, so it is damaged");
-  }
+  require_crc(record, crc);
 }
 
 }  // namespace heddle::checkpoint

@@ -21,8 +21,7 @@ std::string unit_name(Bucket& bucket) {
 class ShardedWeights final : public WeightStore {
  public:
   ShardedWeights(Bucket& bucket, std::shared_ptr<Residency> residency, ShardHomes homes,
-                 std::optional<c10::ScalarType> autocast_dtype,
-                 const std::function<void(const at::Tensor&)>& before_reading)
+                 std::optional<c10::ScalarType> autocast_dtype, const CopyRange& copy_range)
       : bucket_(bucket),
         residency_(std::move(residency)),
         name_(unit_name(bucket)),
@@ -31,8 +30,8 @@ class ShardedWeights final : public WeightStore {
         wide_(*this, shard_.scalar_type()) {
     if (autocast_dtype && shard_.scalar_type() == at::kFloat) narrow_.emplace(*this, *autocast_dtype);
     for (const Parameter& parameter : bucket.parameters()) {
-      before_reading(parameter.tensor);
-      keep_own_part(parameter);
+      if (!copy_range(parameter.tensor, bucket.overlap(parameter).in_parameter, bucket.piece(shard_, parameter)))
+        keep_own_part(parameter);
       parameter.tensor.set_data(wide_.tensor(parameter));
     }
   }
@@ -172,8 +171,8 @@ class ShardedWeights final : public WeightStore {
 
 std::unique_ptr<WeightStore> make_sharded_weights(Bucket& bucket, std::shared_ptr<Residency> residency,
                                                   ShardHomes homes, std::optional<c10::ScalarType> autocast_dtype,
-                                                  const std::function<void(const at::Tensor&)>& before_reading) {
-  return std::make_unique<ShardedWeights>(bucket, std::move(residency), homes, autocast_dtype, before_reading);
+                                                  const CopyRange& copy_range) {
+  return std::make_unique<ShardedWeights>(bucket, std::move(residency), homes, autocast_dtype, copy_range);
 }
 
 }  // namespace heddle

@@ -16,9 +16,8 @@ struct ShardHomes {
 
 /// Each rank keeps its shard of the weights. The parameters become tensors without memory, which `residency` fills
 /// when an operator needs them: in `autocast_dtype` if autocast would cast them anyway.
-/// `before_reading` is called with each parameter just before its values are taken.
 std::unique_ptr<WeightStore> make_sharded_weights(Bucket& bucket, std::shared_ptr<Residency> residency,
                                                   ShardHomes homes, std::optional<c10::ScalarType> autocast_dtype,
-                                                  const std::function<void(const at::Tensor&)>& before_reading);
+                                                  const CopyRange& copy_range);
 
 }  // namespace heddle

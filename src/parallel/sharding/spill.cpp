@@ -13,11 +13,13 @@
 #include "compat/released_storage.h"
 #include "compat/storage.h"
 #include "compat/tensor.h"
+#include "cpu/allocator.h"
 
 namespace heddle {
 namespace {
 
 constexpr std::size_t kWorthSpillingBytes = std::size_t{16} << 10;
+constexpr std::size_t kLeastBytesBetweenTrims = std::size_t{8} << 20;
 
 thread_local Spill* running_spill = nullptr;
 
@@ -79,12 +81,13 @@ c10::Storage Spill::load(const Origin& origin) {
   if (spill == nullptr || origin.bytes < std::min(kWorthSpillingBytes, spill->budget_bytes_)) {
     c10::Storage storage = storage_on_cpu(static_cast<std::int64_t>(origin.bytes));
     origin.read(0, storage.mutable_data(), origin.bytes);
-    origin.verify(storage.data());
+    Group alone;
+    origin.verify({static_cast<const char*>(storage.data()), origin.bytes}, alone);
     return storage;
   }
   c10::Storage storage = storage_without_memory(origin.bytes);
-  Entry entry{storage.getWeakStorageImpl(), ++spill->clock_, {}, origin.verify};
-  spill->keep_part(entry, origin.read);
+  Entry entry{storage.getWeakStorageImpl(), ++spill->clock_, {}, /*is_as_loaded=*/true};
+  origin.verify(spill->keep_part(entry, origin.read), spill->group_);
   spill->entries_.emplace(storage_of(storage), std::move(entry));
   return storage;
 }
@@ -93,6 +96,46 @@ bool Spill::use(const at::Tensor& tensor) {
   const bool was_spilled = touch(tensor);
   if (was_spilled) enforce_budget(clock_);
   return was_spilled;
+}
+
+bool Spill::copy_range(const at::Tensor& tensor, std::int64_t first, const at::Tensor& into) {
+  if (group_.size() == 1) return false;
+  // Parts that have become shards would otherwise stay in the allocator, beside those.
+  if ((bytes_since_trim_ += tensor.nbytes()) > std::max(budget_bytes_, kLeastBytesBetweenTrims)) {
+    bytes_since_trim_ = 0;
+    by_last_use(entries_);  // drops those
+    trim_host_cache();
+  }
+  const auto found = entries_.find(storage_of(tensor));
+  const std::size_t most = std::max(budget_bytes_, kWorthSpillingBytes);
+  if (found == entries_.end() || !found->second.part.defined() || tensor.nbytes() <= most ||
+      tensor.nbytes() != storage_of(tensor)->nbytes() || !tensor.is_non_overlapping_and_dense()) {
+    use(tensor);
+    return false;
+  }
+  const at::Tensor& part = found->second.part;
+  const at::Tensor wanted = into.view(at::kByte);
+  const std::int64_t wanted_start = first * tensor.element_size();
+  const std::int64_t step = (static_cast<std::int64_t>(most) / group_.size()) + 1;
+  group_.agree({concat("setup, sharding a tensor of ", tensor.nbytes(), " bytes")});
+  for (std::int64_t offset = 0; offset < part.numel(); offset += step) {
+    const at::Tensor own = part.slice(0, offset, offset + step);
+    const at::Tensor all = at::empty({group_.size() * own.numel()}, at::device(group_.bulk_device()).dtype(at::kByte));
+    group_.all_gather(all, own);
+    for (int rank = 0; rank < group_.size(); ++rank) {
+      const std::int64_t in_wanted = (rank * part.numel()) + offset - wanted_start;
+      const std::int64_t start = std::max<std::int64_t>(in_wanted, 0);
+      const std::int64_t length = std::min(in_wanted + own.numel(), wanted.numel()) - start;
+      if (length > 0)
+        wanted.narrow(0, start, length).copy_(all.narrow(0, (rank * own.numel()) + start - in_wanted, length));
+    }
+  }
+  return true;
+}
+
+bool Spill::is_as_loaded(const at::Tensor& tensor) const {
+  const auto found = entries_.find(storage_of(tensor));
+  return found != entries_.end() && found->second.is_as_loaded;
 }
 
 void Spill::restore_all() {
@@ -138,15 +181,17 @@ void Spill::spill(Entry& entry) {
             [whole](std::size_t start, void* into, std::size_t count) { std::memcpy(into, whole + start, count); });
 }
 
-void Spill::keep_part(Entry& entry, const decltype(Origin::read)& read) {
+std::string_view Spill::keep_part(Entry& entry, const decltype(Origin::read)& read) {
   const auto storage = entry.storage.lock();
   const std::size_t each = (storage->nbytes() + group_.size() - 1) / group_.size();
   const std::size_t start = std::min(each * group_.rank(), storage->nbytes());
   entry.part = empty_on_cpu({static_cast<std::int64_t>(each)}, at::kByte);
-  read(start, entry.part.data_ptr(), std::min(each, storage->nbytes() - start));
+  const std::size_t count = std::min(each, storage->nbytes() - start);
+  read(start, entry.part.data_ptr(), count);
   release_storage(*storage,
                   "[setup] While a model is built in shards, only its most recently used tensors have an address. "
                   "Fill a tensor right after making it, or through tensor operations such as copy_.");
+  return {static_cast<const char*>(entry.part.const_data_ptr()), count};
 }
 
 void Spill::restore(Entry& entry) {
@@ -156,7 +201,7 @@ void Spill::restore(Entry& entry) {
       at::empty({entry.part.numel() * group_.size()}, at::device(group_.bulk_device()).dtype(at::kByte));
   group_.all_gather(whole, std::exchange(entry.part, {}));
   refill_storage(*storage, whole.cpu());
-  if (entry.verify) std::exchange(entry.verify, {})(storage->data());
+  entry.is_as_loaded = false;
 }
 
 }  // namespace heddle

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <functional>
 #include <map>
+#include <string_view>
 
 #include "comm/group.h"
 
@@ -22,6 +23,11 @@ class Spill {
   void run(const std::function<void()>& work);
   /// Makes `tensor` whole, for use outside of `run`. Returns whether that took the other ranks' parts.
   bool use(const at::Tensor& tensor);
+  /// Fills `into` with the elements of a dense tensor from `first` on, which may differ between the ranks. If a large
+  /// tensor is in parts it stays so, and the result is true. Any other is made whole, for the caller to copy from.
+  bool copy_range(const at::Tensor& tensor, std::int64_t first, const at::Tensor& into);
+  /// Whether `load` has read the tensor in parts, and nothing has used it since.
+  [[nodiscard]] bool is_as_loaded(const at::Tensor& tensor) const;
   /// Makes whole whatever is still alive, such as buffers.
   void restore_all();
 
@@ -29,8 +35,8 @@ class Spill {
   struct Origin {
     std::size_t bytes;
     std::function<void(std::size_t start, void* into, std::size_t count)> read;
-    /// Is given all of them, when they first come together. It may be called after `load` has returned.
-    std::function<void(const void*)> verify;
+    /// Is given this rank's part, and the group whose parts make up the whole, in the order of its ranks.
+    std::function<void(std::string_view part, Group& group)> verify;
   };
   /// A storage with those bytes. If they are many, and this thread is in `run`, each rank reads only its part.
   static c10::Storage load(const Origin& origin);
@@ -42,15 +48,15 @@ class Spill {
     c10::weak_intrusive_ptr<c10::StorageImpl> storage;
     std::uint64_t last_use = 0;
     at::Tensor part = {};  // defined while spilled
-    std::function<void(const void*)> verify = {};
+    bool is_as_loaded = false;
   };
 
   bool touch(const at::Tensor& tensor);
   bool track(const at::Tensor& tensor);
   void restore(Entry& entry);
   void spill(Entry& entry);
-  /// Has `read` fill this rank's part, and takes the storage's memory away.
-  void keep_part(Entry& entry, const decltype(Origin::read)& read);
+  /// Has `read` fill this rank's part, and takes the storage's memory away. Returns the part without its padding.
+  std::string_view keep_part(Entry& entry, const decltype(Origin::read)& read);
   /// Spills entries last used before `keep_from` until the rest fits the budget.
   void enforce_budget(std::uint64_t keep_from);
 
@@ -58,6 +64,7 @@ class Spill {
   std::size_t budget_bytes_;
   std::map<const c10::StorageImpl*, Entry> entries_;
   std::uint64_t clock_ = 0;
+  std::size_t bytes_since_trim_ = 0;
 };
 
 }  // namespace heddle

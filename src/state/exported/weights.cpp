@@ -1,5 +1,7 @@
 #include "state/exported/weights.h"
 
+#include <ATen/ops/empty.h>
+#include <ATen/ops/tensor.h>
 #include <c10/core/InferenceMode.h>
 
 #include <map>
@@ -18,12 +20,17 @@ c10::Storage read_record(const checkpoint::File& file, const checkpoint::Record&
   const auto read = [&](std::size_t start, void* into, std::size_t count) {
     file.read(record.range.start + start, into, count);
   };
-  const auto verify = [record, path = file.path()](const void* values) {
-    const checkpoint::ByteSource in_memory{record.range.end, [&](std::uint64_t position, std::size_t count) {
-                                             const auto* start = static_cast<const char*>(values);
-                                             return std::string(start + (position - record.range.start), count);
-                                           }};
-    checkpoint::naming(path, [&] { require_intact(in_memory, record); });
+  const auto verify = [&](std::string_view part, Group& group) {
+    group.agree({concat("setup, reading bytes ", record.range.start, " to ", record.range.end, " of a .pt2 file")});
+    const auto own = at::tensor({std::int64_t{checkpoint::extend_crc(0, part)}, std::ssize(part)}, at::kLong);
+    const at::Tensor all = at::empty({group.size(), 2}, at::kLong);
+    group.all_gather(all.view(-1), own);
+    std::uint32_t crc = 0;
+    for (int rank = 0; rank < group.size(); ++rank) {
+      const std::int64_t* theirs = all.const_data_ptr<std::int64_t>() + (2 * rank);
+      crc = checkpoint::joined_crc(crc, theirs[0], theirs[1]);
+    }
+    checkpoint::naming(file.path(), [&] { require_crc(record, crc); });
   };
   return Spill::load({record.range.size(), read, verify});
 }
