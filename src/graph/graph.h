@@ -130,6 +130,18 @@ struct Graph {
   }
 };
 
+/// An operator's argument, with `operand_for(tensor)` in place of each of its tensors.
+template <class OperandFor>
+Argument argument_of(const c10::IValue& value, bool is_written, const OperandFor& operand_for) {
+  using enum Argument::Kind;
+  if (value.isTensor() && value.toTensor().defined()) return {kTensor, {}, {operand_for(value.toTensor())}, is_written};
+  if (!value.isTensorList() && !value.isOptionalTensorList()) return {kConstant, value};
+  Argument list{value.isTensorList() ? kTensors : kOptionalTensors, {}, {}, is_written};
+  for (const c10::IValue& element : value.toListRef())
+    list.operands.push_back(element.isTensor() ? operand_for(element.toTensor()) : Operand());
+  return list;
+}
+
 template <class Visit>
 void for_each_operand(const Node& node, const Visit& visit) {
   for (const Argument& argument : node.arguments) {

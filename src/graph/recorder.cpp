@@ -105,14 +105,7 @@ Operand Recorder::operand_for(const at::Tensor& tensor, bool is_written) {
 }
 
 Argument Recorder::argument_for(const c10::IValue& value, bool is_written) {
-  using enum Argument::Kind;
-  if (value.isTensor() && value.toTensor().defined())
-    return {kTensor, {}, {operand_for(value.toTensor(), is_written)}, is_written};
-  if (!value.isTensorList() && !value.isOptionalTensorList()) return {kConstant, value};
-  Argument list{value.isTensorList() ? kTensors : kOptionalTensors, {}, {}, is_written};
-  for (const c10::IValue& element : value.toListRef())
-    list.operands.push_back(element.isTensor() ? operand_for(element.toTensor(), is_written) : Operand());
-  return list;
+  return argument_of(value, is_written, [&](const at::Tensor& tensor) { return operand_for(tensor, is_written); });
 }
 
 at::Generator Recorder::generator_for(std::span<const c10::IValue> arguments) {

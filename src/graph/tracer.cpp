@@ -118,18 +118,6 @@ Operand Tracer::operand_for(const at::Tensor& tensor, std::optional<c10::ScalarT
   return {value};
 }
 
-Argument Tracer::argument_for(const c10::IValue& value, bool is_written, std::optional<c10::ScalarType> cast) {
-  using enum Argument::Kind;
-  if (is_written) cast.reset();
-  if (value.isTensor() && value.toTensor().defined())
-    return {kTensor, {}, {operand_for(value.toTensor(), cast)}, is_written};
-  if (!value.isTensorList() && !value.isOptionalTensorList()) return {kConstant, value};
-  Argument list{value.isTensorList() ? kTensors : kOptionalTensors, {}, {}, is_written};
-  for (const c10::IValue& element : value.toListRef())
-    list.operands.push_back(element.isTensor() ? operand_for(element.toTensor(), cast) : Operand());
-  return list;
-}
-
 /// `torch::tensor` fills the result of `empty` through a pointer.
 void Tracer::keep_raw_values(const at::Tensor& tensor) {
   Memory& memory = memory_of(tensor);
@@ -198,7 +186,8 @@ void Tracer::after(std::span<const c10::IValue> results) {
       memory.varies = memory.varies || varies;
       memory.unfilled.reset();
     });
-    node.arguments.push_back(argument_for(arguments_[i], writes, cast));
+    const auto to_operand = [&](const at::Tensor& tensor) { return operand_for(tensor, writes ? std::nullopt : cast); };
+    node.arguments.push_back(argument_of(arguments_[i], writes, to_operand));
   }
   const bool has_grad = at::GradMode::is_enabled();
   for (const c10::IValue& returned : results) {

@@ -63,7 +63,6 @@ class Tracer final : public OperatorWatch {
   ValueId insert(const char* name, const char* overload, std::vector<Argument> arguments, std::optional<Layout> result);
   ValueId value_of(const at::Tensor& tensor);
   Operand operand_for(const at::Tensor& tensor, std::optional<c10::ScalarType> cast);
-  Argument argument_for(const c10::IValue& value, bool is_written, std::optional<c10::ScalarType> cast);
   void keep_raw_values(const at::Tensor& tensor);
   void note_host_read(const c10::IValue& result, bool varies);
 

@@ -36,7 +36,7 @@ struct ExportCall {
 };
 
 template <class Result, class Impl, class... Args>
-ExportCall export_call(Impl& model, std::tuple<Args...> arguments) {
+ExportCall export_call(Impl& model, const std::tuple<Args...>& arguments) {
   const auto forward = [&model](Args&... each) {
     if constexpr (!std::is_void_v<Result>) {
       return to_tree(model.template forward<Result>(each...));

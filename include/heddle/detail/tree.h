@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <iterator>
 #include <string>
 #include <tuple>
 #include <utility>
@@ -139,7 +140,8 @@ T from_tree(Tree tree) {
   } else {
     T list;
     if (tree.kind == Tree::Kind::kLeaf) return {from_tree<typename T::value_type>(std::move(tree))};
-    for (Tree& child : tree.children) list.push_back(from_tree<typename T::value_type>(std::move(child)));
+    std::transform(tree.children.begin(), tree.children.end(), std::back_inserter(list),
+                   [](Tree& child) { return from_tree<typename T::value_type>(std::move(child)); });
     return list;
   }
 }

@@ -101,7 +101,8 @@ bool Spill::use(const at::Tensor& tensor) {
 bool Spill::copy_range(const at::Tensor& tensor, std::int64_t first, const at::Tensor& into) {
   if (group_.size() == 1) return false;
   // Parts that have become shards would otherwise stay in the allocator, beside those.
-  if ((bytes_since_trim_ += tensor.nbytes()) > std::max(budget_bytes_, kLeastBytesBetweenTrims)) {
+  bytes_since_trim_ += tensor.nbytes();
+  if (bytes_since_trim_ > std::max(budget_bytes_, kLeastBytesBetweenTrims)) {
     bytes_since_trim_ = 0;
     by_last_use(entries_);  // drops those
     trim_host_cache();

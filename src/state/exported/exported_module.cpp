@@ -2,20 +2,19 @@
 #include <heddle/error.h>
 #include <heddle/nn/exported_module.h>
 
-#include <algorithm>
 #include <deque>
 #include <mutex>
 
-#include "base/describe.h"
-#include "checkpoint/format/pt2/input_rules.h"
 #include "checkpoint/source.h"
 #include "compat/operator_tap.h"
 #include "compat/operators.h"
 #include "compat/storage.h"
 #include "compat/tensor.h"
 #include "precision/default_dtype.h"
+#include "state/exported/argument_check.h"
 #include "state/exported/constants.h"
 #include "state/exported/lowering.h"
+#include "state/exported/mode_warnings.h"
 #include "state/exported/trees.h"
 #include "state/exported/weights.h"
 
@@ -30,9 +29,10 @@ class ImportedModel {
       : path_(std::move(path)),
         resolved_(std::move(archive.program), options.recompute),
         rules_(resolved_.program),
-        weights_(std::move(archive.weights)) {
-    const std::vector<bool> evaluation(resolved_.modules.size(), false);
-    in_evaluation_ = lowered_for({evaluation})->modes;  // which also finds a bad node before any weight is read
+        weights_(std::move(archive.weights)),
+        // Lowering also finds a bad node, before any weight is read.
+        warnings_(path_, lowered_for({std::vector<bool>(resolved_.modules.size(), false)})->modes,
+                  program().is_decomposed) {
     for (const std::string& condition : rules_.unchecked())
       notice(concat("[ExportedModule] ", path_.string(), " holds only if ", condition, ", which Heddle cannot check."));
   }
@@ -42,11 +42,11 @@ class ImportedModel {
   [[nodiscard]] const std::string& class_name() const { return resolved_.modules.root_class(); }
   void register_in(torch::nn::Module& root) const { resolved_.modules.register_in(root, program(), tensors_); }
 
-  void warn_of_evaluation() { warn_of_left_on(in_evaluation_); }
+  void warn_of_evaluation() { warnings_.warn_of_evaluation(); }
 
   Tree call(const torch::nn::Module& root, const std::vector<Tree>& arguments) {
     const std::vector<const Tree*> leaves = exported::leaves_of_arguments(program(), arguments);
-    check(leaves);
+    exported::check_arguments(leaves, program(), rules_, path_);
     std::vector<at::Tensor> inputs;
     std::shared_ptr<const exported::Lowered> lowered;
     exported::Setting setting;
@@ -57,8 +57,8 @@ class ImportedModel {
       move_constants(setting);
       inputs = tensors_;
     }
-    warn_of_left_on(lowered->modes);
-    warn_if_unfit_for_training(root, inputs);
+    warnings_.warn_of_left_on(lowered->modes);
+    warnings_.warn_if_unfit_for_training(root, inputs);
 
     // The caller's tensor, and the copy in the model's dtype that the graph is given and may write to.
     struct Cast {
@@ -87,40 +87,6 @@ class ImportedModel {
 
  private:
   [[nodiscard]] const pt2::Program& program() const { return resolved_.program; }
-
-  void check(const std::vector<const Tree*>& leaves) const {
-    const auto refuse = [&](const auto&... problem) {
-      throw UsageError(concat("[ExportedModule] The inputs do not fit ", path_.string(), ": ", problem..., "."));
-    };
-    std::vector<checkpoint::Shape> shapes(leaves.size());
-    for (std::size_t i = 0; i < leaves.size(); ++i) {
-      if (leaves[i] == nullptr) continue;
-      const auto& [name, input, form] = rules_.leaves()[i];
-      const Tree& given = *leaves[i];
-      const auto misfit = [&, &name = name](const auto&... expected) {
-        refuse('"', name, "\" is ", given.tensor.defined() ? describe(given.tensor) : concat(given.plain), ", but ",
-               expected...);
-      };
-      if (form == nullptr) {
-        const Tree fixed = constant_leaf(program().graph.inputs[input]);
-        const bool are_numbers = given.plain.isScalar() && fixed.plain.isScalar();
-        const bool fits = are_numbers ? given.plain.toScalar().toDouble() == fixed.plain.toScalar().toDouble()
-                                      : !given.tensor.defined() && given.plain == fixed.plain;
-        if (!fits) misfit("the export fixed it at ", fixed.plain);
-      } else if (form->dtype == nullptr) {
-        if (!given.plain.isInt()) misfit("was a whole number in the export");
-        shapes[i] = {given.plain.toInt()};
-      } else {
-        const c10::ScalarType dtype = checkpoint::scalar_type_of(*form->dtype);
-        const bool fits = given.tensor.defined() && (given.tensor.scalar_type() == dtype ||
-                                                     (given.tensor.is_floating_point() && c10::isFloatingType(dtype)));
-        if (!fits) misfit("was a tensor of ", dtype, " in the export");
-        shapes[i] = given.tensor.sizes().vec();
-      }
-    }
-    if (const auto problem = rules_.problem_with(shapes))
-      refuse(*problem, ". To let sizes vary, pass dynamic_shapes to torch.export.export");
-  }
 
   [[nodiscard]] exported::Setting setting_for(const torch::nn::Module& root,
                                               const std::vector<const Tree*>& leaves) const {
@@ -181,49 +147,16 @@ class ImportedModel {
     return outputs;
   }
 
-  static Tree constant_leaf(const pt2::Argument& argument) {
-    if (const auto* text = argument.as<std::string>()) return {.plain = *text};
-    const auto number = exported::scalar_in(argument);
-    return number ? Tree{.plain = *number} : Tree();
-  }
-
   [[nodiscard]] Tree result_of(std::vector<at::Tensor> outputs) const {
     std::vector<Tree> leaves;
     for (std::size_t i = 0; i < program().updates.size(); ++i) {
       if (program().updates[i]) continue;
       at::Tensor& output = outputs[leaves.size()];
-      leaves.push_back(!output.defined()           ? constant_leaf(program().graph.outputs[i])
+      leaves.push_back(!output.defined()           ? exported::constant_leaf(program().graph.outputs[i])
                        : is_wrapped_number(output) ? Tree{.plain = unwrap_number(output)}
                                                    : Tree{.tensor = std::move(output)});
     }
     return exported::nested(program().result, leaves);
-  }
-
-  void warn_of_left_on(const exported::ModeFindings& modes) {
-    if (modes.left_on.empty() || has_warned_of_left_on_.exchange(true)) return;
-    constexpr std::size_t kMostListed = 5;
-    const std::size_t listed = std::min(modes.left_on.size(), kMostListed);
-    const std::vector<std::string> first(modes.left_on.begin(), std::next(modes.left_on.begin(), listed));
-    notice(concat("[ExportedModule] After eval(), ", path_.string(), " still ", join(first, "; "),
-                  listed < modes.left_on.size() ? concat("; and ", modes.left_on.size() - listed, " more") : "",
-                  ". If Python's model does so only in training, evaluate with a second export, made in eval mode."));
-  }
-
-  void warn_if_unfit_for_training(const torch::nn::Module& root, const std::vector<at::Tensor>& weights) {
-    const bool was_in_evaluation = in_evaluation_.has_evaluation && !in_evaluation_.has_training;
-    if (!was_in_evaluation && !program().is_decomposed) return;
-    const auto is_trained = [](const at::Tensor& weight) { return weight.defined() && weight.requires_grad(); };
-    if (!root.is_training() || !at::GradMode::is_enabled() || std::ranges::none_of(weights, is_trained)) return;
-    if (has_warned_of_training_.exchange(true)) return;
-    if (was_in_evaluation) {
-      notice(concat("[ExportedModule] ", path_.string(),
-                    " was exported in eval mode, so it trains without dropout and ",
-                    "with fixed BatchNorm statistics. Call model.train() before torch.export.export, or eval() here."));
-    }
-    if (program().is_decomposed) {
-      notice(concat("[ExportedModule] ", path_.string(), " has been through run_decompositions, which can change ",
-                    "gradients and drop casts to fp32. To train it, save what torch.export.export returns."));
-    }
   }
 
   std::filesystem::path path_;
@@ -232,11 +165,9 @@ class ImportedModel {
   /// These two have an entry for each of the program's inputs.
   std::vector<std::optional<pt2::Weight>> weights_;
   std::vector<at::Tensor> tensors_;
-  exported::ModeFindings in_evaluation_;
   std::mutex mutex_;
   std::deque<std::pair<exported::Setting, std::shared_ptr<const exported::Lowered>>> lowered_;
-  std::atomic<bool> has_warned_of_left_on_ = false;
-  std::atomic<bool> has_warned_of_training_ = false;
+  exported::ModeWarnings warnings_;
 };
 
 }  // namespace heddle::detail

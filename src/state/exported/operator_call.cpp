@@ -73,7 +73,7 @@ class OperatorCall {
   }
 
   graph::Operand number_for(const pt2::Argument& given, const c10::TypePtr& type) {
-    const graph::Operand number = builder_.operand_for(given);
+    graph::Operand number = builder_.operand_for(given);
     if (given.is_none() || builder_.facts_of(number).is_tensor) refuse("something else where a number belongs");
     if (type->kind() != c10::TypeKind::FloatType) return number;
     const graph::ValueId real = builder_.add_value({});

@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "state/exported/constants.h"
+
 namespace heddle::exported {
 namespace {
 
@@ -59,6 +61,12 @@ std::string text_of(const Tree& tree) {
     parts.push_back((tree.keys.empty() ? "" : tree.keys[i] + ": ") + text_of(tree.children[i]));
   const char* brackets = tree.kind == Tree::Kind::kTuple ? "()" : tree.kind == Tree::Kind::kList ? "[]" : "{}";
   return brackets[0] + join(parts) + brackets[1];
+}
+
+Tree constant_leaf(const pt2::Argument& argument) {
+  if (const auto* text = argument.as<std::string>()) return {.plain = *text};
+  const auto number = scalar_in(argument);
+  return number ? Tree{.plain = *number} : Tree();
 }
 
 std::vector<const Tree*> leaves_of_arguments(const pt2::Program& program, const std::vector<Tree>& arguments) {

@@ -16,6 +16,9 @@ using detail::Tree;
 /// As Python would print it, with "Tensor" for each.
 std::string text_of(const Tree& tree);
 
+/// A number, a string or None.
+Tree constant_leaf(const pt2::Argument& argument);
+
 /// The leaves of `forward`'s arguments in the program's order. Those that the export has fixed may be left out, and are
 /// then null. Throws a `UsageError` if they are nested otherwise.
 std::vector<const Tree*> leaves_of_arguments(const pt2::Program& program, const std::vector<Tree>& arguments);
