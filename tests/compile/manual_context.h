@@ -7,6 +7,7 @@
 #include <torch/nn/functional/loss.h>
 #include <torch/nn/pimpl.h>
 #include <torch/optim/adam.h>
+#include <torch/optim/adamw.h>
 #include <torch/serialize.h>
 
 #include <future>

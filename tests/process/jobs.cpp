@@ -118,7 +118,8 @@ void Job::expect_failure(std::initializer_list<std::string> cause, int announcem
     if (start == std::string::npos) continue;
     for (const std::string& part : cause) EXPECT_THAT(text.substr(start), ::testing::HasSubstr(part));
     // Its further lines are a list of ranks and a hint.
-    EXPECT_THAT(text.substr(start), ::testing::MatchesRegex("[^\n]*\n((  rank|Every rank)[^\n]*\n)*"));
+    EXPECT_THAT(text.substr(start),
+                ::testing::MatchesRegex("[^\n]*\n((  rank|Every rank|  It had not reached heddle::launch)[^\n]*\n)*"));
   }
 }
 
