@@ -22,7 +22,8 @@ c10::Storage read_record(const checkpoint::File& file, const checkpoint::Record&
   };
   const auto verify = [&](std::string_view part, Group& group) {
     group.agree({concat("setup, reading bytes ", record.range.start, " to ", record.range.end, " of a .pt2 file")});
-    const auto own = at::tensor({std::int64_t{checkpoint::extend_crc(0, part)}, std::ssize(part)}, at::kLong);
+    const auto own =
+        at::tensor({std::int64_t{checkpoint::extend_crc(0, part)}, static_cast<std::int64_t>(part.size())}, at::kLong);
     const at::Tensor all = at::empty({group.size(), 2}, at::kLong);
     group.all_gather(all.view(-1), own);
     std::uint32_t crc = 0;
