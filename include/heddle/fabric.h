@@ -264,7 +264,7 @@ class Fabric {
                     CallSite site = CallSite::current()) {
     save_weights_of(path, detail::module_of(model), options, site);
   }
-  template <detail::Model M, std::convertible_to<CallSite> Site>
+  template <detail::Model M, std::convertible_to<CallSite> Site = CallSite>
   void save_weights(const std::filesystem::path& path, const M& model, const Site& site) {
     save_weights(path, model, {}, site);
   }

@@ -141,6 +141,7 @@ TEST(Exported, SavesAndLoadsItsTrainableParametersAlone) {
   // The calls of the first release.
   fabric.save_weights(folder / "d.pt", model, {});
   fabric.save_weights(folder / "d.pt", model, CallSite::current());
+  fabric.save_weights(folder / "d.pt", model, {"train.cpp", 3});
 }
 
 #ifdef __linux__
