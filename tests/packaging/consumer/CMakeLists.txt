@@ -9,7 +9,9 @@ if(HEDDLE_GIT_URL)
     GIT_TAG main)
   FetchContent_MakeAvailable(heddle)
 else()
+  # As the first release's manual has it. Never raise this version: every later release must satisfy it.
   find_package(heddle 0.1 REQUIRED)
+  message(STATUS "Asked for Heddle 0.1, and found ${heddle_VERSION} in ${heddle_DIR}")
 endif()
 
 if(CMAKE_BUILD_TYPE
