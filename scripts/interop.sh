@@ -1,8 +1,9 @@
 # shellcheck shell=bash
 # Checks weights, training and logs against Python's libraries, on real models from Hugging Face.
+# It also runs the manual's programs, as one of them needs those libraries.
 
 test_interop() {
-  local prefix
+  local prefix installed=$build_dir/installed
   build interop_driver exported_driver heddle_cli finetune gan gpt iris
   # timm needs torchvision, which conda-forge has only for an older PyTorch. Files are the same under both.
   if [[ $(installer) == pip ]]; then
@@ -14,6 +15,8 @@ test_interop() {
     # conda-forge's TensorBoard needs another protobuf than that PyTorch.
     "$prefix/bin/python" -m pip install --quiet --root-user-action=ignore 'tensorboard==2.20.*' 'setuptools<81'
   fi
-  HEDDLE_BIN=$build_dir/bin PYTHONDONTWRITEBYTECODE=1 "$prefix/bin/python" -m pytest -p no:cacheprovider \
-    "$root/tests/interop" "$@"
+  rm -rf "$installed"
+  cmake --install "$build_dir" --prefix "$installed" >/dev/null
+  HEDDLE_BIN=$build_dir/bin HEDDLE_PREFIX=$installed CMAKE_PREFIX_PATH=$libtorch PYTHONDONTWRITEBYTECODE=1 \
+    "$prefix/bin/python" -m pytest -p no:cacheprovider "$root/tests/interop" "$@"
 }

@@ -3,12 +3,7 @@
 // What the manual's snippets take for granted. It is compiled, and never linked.
 
 #include <heddle/heddle.h>
-#include <torch/data/samplers.h>
-#include <torch/nn/functional/loss.h>
-#include <torch/nn/pimpl.h>
-#include <torch/optim/adam.h>
-#include <torch/optim/adamw.h>
-#include <torch/serialize.h>
+#include <torch/torch.h>
 
 #include <future>
 #include <iostream>
