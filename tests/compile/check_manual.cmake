@@ -5,7 +5,7 @@
 # declaration, its lines down to the last "}" or "};" go outside the function.
 cmake_minimum_required(VERSION 3.25)
 
-cmake_path(SET root NORMALIZE ${CMAKE_CURRENT_LIST_DIR}/../..)
+get_filename_component(root ${CMAKE_CURRENT_LIST_DIR}/../.. ABSOLUTE)
 file(GLOB_RECURSE pages ${root}/docs/*.md)
 list(FILTER pages EXCLUDE REGEX "/api\\.md$") # the headers themselves
 set(includes "")
