@@ -18,6 +18,7 @@ build:
       CMAKE_CXX_COMPILER_LAUNCHER: ${{ env.get("CMAKE_CXX_COMPILER_LAUNCHER", default="") }}
       CCACHE_DIR: ${{ env.get("CCACHE_DIR", default="") }}
       CCACHE_SLOPPINESS: ${{ env.get("CCACHE_SLOPPINESS", default="") }}
+      CCACHE_COMPILERTYPE: gcc # ccache cannot tell from the name c++, and would miss on the precompiled header.
 
 requirements:
   build:
