@@ -6,6 +6,7 @@ set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_CXX_COMPILER_LAUNCHER "") # Every run has a new folder, so ccache would only fill up.
 find_package(heddle REQUIRED)
 link_libraries(heddle::heddle)
+add_compile_options(-fmacro-prefix-map=${PROGRAMS}/=) # The pages show call sites without a folder.
 
 file(WRITE ${PROJECT_BINARY_DIR}/empty.cpp "")
 add_library(shared_headers OBJECT ${PROJECT_BINARY_DIR}/empty.cpp)
