@@ -5,6 +5,8 @@
 #include <ATen/TensorIterator.h>
 
 #include <algorithm>
+#include <atomic>
+#include <vector>
 
 namespace heddle {
 
@@ -24,6 +26,24 @@ void in_parallel(std::int64_t count, std::int64_t grain, c10::function_ref<void(
     work(count * part / parts, count * (part + length) / parts);
   };
   at::TensorIteratorConfig().add_const_input(bytes).build().for_each(loop, /*grain_size=*/1);
+}
+
+void in_pieces(std::int64_t count, std::int64_t threads, std::int64_t piece,
+               c10::function_ref<void(std::int64_t, std::int64_t)> work) {
+  if (threads == 1 || count <= threads * piece) return in_parallel(count, count / threads, work);
+  struct alignas(64) Part {
+    std::atomic<std::int64_t> done = 0;
+  };
+  std::vector<Part> parts(threads);
+  in_parallel(threads, 1, [&](std::int64_t own, std::int64_t /*end*/) {
+    for (std::int64_t turn = 0; turn < threads; ++turn) {
+      const std::int64_t part = (own + turn) % threads;
+      const std::int64_t start = count * part / threads;
+      const std::int64_t end = count * (part + 1) / threads;
+      const auto take = [&] { return start + parts[part].done.fetch_add(piece, std::memory_order_relaxed); };
+      for (std::int64_t first = take(); first < end; first = take()) work(first, std::min(first + piece, end));
+    }
+  });
 }
 
 }  // namespace heddle

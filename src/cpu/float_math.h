@@ -82,4 +82,25 @@ template <class... Rest>
   return std::copysign(size < 1 ? near : far, x);
 }
 
+/// The standard normal distribution at one point. Unlike the rest, it is exact only to 2e-7 of 1.
+struct Normal {
+  float bell;  // exp(-x^2 / 2)
+  float below;
+
+  [[gnu::always_inline]] explicit Normal(float x) : bell(exp(-0.5F * x * x)) {
+    const float t = 4 / (4 + std::fabs(x));
+    const float tail = bell * t *
+                       polynomial(t, 0.0988595287F, 0.111707088F, 0.0268737223F, 0.276846723F, -0.262147753F,
+                                  0.33879811F, -0.0909374042F);
+    below = x < 0 ? tail : 1 - tail;
+  }
+};
+
+[[gnu::always_inline]] inline float gelu(float x) { return x * Normal(x).below; }
+
+[[gnu::always_inline]] inline float gelu_slope(float x) {
+  const Normal normal(x);
+  return normal.below + (x * normal.bell * 0.398942280F);  // 1 / sqrt(2 pi)
+}
+
 }  // namespace heddle::float_math

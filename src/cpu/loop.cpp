@@ -21,7 +21,7 @@ void for_each_input(Instruction& instruction, const Visit& visit) {
 /// Roughly, in additions.
 std::int64_t cost_of(Loop::Op op) {
   using enum Loop::Op;
-  return op == kLoad || op == kDivide ? 4 : op >= kSqrt && op <= kErf ? 12 : 1;
+  return op == kLoad || op == kDivide ? 4 : op >= kSqrt && op <= kGeluSlope ? 12 : 1;
 }
 
 }  // namespace

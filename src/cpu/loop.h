@@ -29,6 +29,8 @@ class Loop {
     kSigmoid,
     kTanh,
     kErf,
+    kGelu,
+    kGeluSlope,
     // these two,
     kAdd,
     kSubtract,

@@ -55,6 +55,10 @@ template <Loop::Op Which>
       return float_math::tanh(a);
     case kErf:
       return float_math::erf(a);
+    case kGelu:
+      return float_math::gelu(a);
+    case kGeluSlope:
+      return float_math::gelu_slope(a);
     case kAdd:
       return a + b;
     case kSubtract:
@@ -219,8 +223,8 @@ HEDDLE_VECTORISED void run_tiles(const Loop& loop, std::span<std::byte* const> a
 }  // namespace
 
 void Loop::run(std::span<std::byte* const> addresses) const {
-  in_parallel(tiles_, least_tiles_per_thread_,
-              [&](std::int64_t first, std::int64_t end) { run_tiles(*this, addresses, first, end); });
+  in_pieces(tiles_, threads_for(tiles_, least_tiles_per_thread_), 2 * least_tiles_per_thread_,
+            [&](std::int64_t first, std::int64_t end) { run_tiles(*this, addresses, first, end); });
 }
 
 }  // namespace heddle

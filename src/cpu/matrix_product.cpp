@@ -25,6 +25,7 @@ constexpr std::int64_t kWideFloats = (kMostWideRows + 32) * (kWideDepth + 32);
 // Sizes of products are in multiply-adds.
 constexpr std::int64_t kLeastForWidePanels = std::int64_t{1} << 28;
 constexpr std::int64_t kLeastMultipliedPerThread = std::int64_t{1} << 18;
+constexpr std::int64_t kLeastDottedPerThread = std::int64_t{1} << 15;
 
 MatrixProduct part_from(MatrixProduct product, std::int64_t row, std::int64_t column, std::int64_t most_rows,
                         std::int64_t most_columns) {
@@ -32,6 +33,7 @@ MatrixProduct part_from(MatrixProduct product, std::int64_t row, std::int64_t co
   product.right =
       product.is_packed ? FloatMatrix{product.right.data + (column * product.depth)} : product.right.from(0, column);
   product.addend = product.addend.from(row, column);
+  product.epilogue = product.epilogue.from(row, column);
   product.result += (row * product.result_stride) + column;
   product.rows = std::min(most_rows, product.rows - row);
   product.columns = std::min(most_columns, product.columns - column);
@@ -85,30 +87,56 @@ void multiply_narrow(const MatrixProduct& panel) {
                       .result = panel.result + (row * panel.result_stride),
                       .result_stride = panel.result_stride,
                       .rows = end - row,
-                      .columns = panel.columns});
+                      .columns = panel.columns,
+                      .epilogue = k + depth == panel.depth ? panel.epilogue.from(row, 0) : Epilogue()});
     }
   }
 }
 
-/// As dot products, which need no transposed copy of the right matrix.
-HEDDLE_VECTORISED void multiply_row(const MatrixProduct& product) {
-  // NOLINTBEGIN(modernize-use-using)
+/// The same product with the roles of rows and columns swapped. Its result must be one column.
+MatrixProduct transposed(MatrixProduct product) {
+  std::swap(product.left, product.right);
+  std::swap(product.rows, product.columns);
+  for (FloatMatrix* each : {&product.left, &product.right, &product.addend, &product.epilogue.gate})
+    std::swap(each->row_stride, each->column_stride);
+  return product;
+}
+
+/// `Count` elements of a result that is one row. Several at once keep the adders busy.
+template <int Count>
+[[gnu::always_inline]] inline void take_dot_products(const MatrixProduct& product, std::int64_t column) {
+  // NOLINTBEGIN(modernize-use-using, *-avoid-c-arrays)
   typedef float Vector __attribute__((vector_size(8 * sizeof(float)), aligned(alignof(float)), may_alias));
-  // NOLINTEND(modernize-use-using)
-  const std::int64_t vectors = product.depth / 8;
+  Vector sums[Count] = {};
+  // NOLINTEND(modernize-use-using, *-avoid-c-arrays)
+  const std::int64_t whole = product.depth / 8 * 8;
+  const std::int64_t across = product.right.column_stride;
   const float* left = product.left.data;
-  for (std::int64_t column = 0; column < product.columns; ++column) {
-    const float* right = product.right.data + (column * product.right.column_stride);
-    Vector sums = {};
-    for (std::int64_t i = 0; i < vectors; ++i)
-      sums += reinterpret_cast<const Vector*>(left)[i] * reinterpret_cast<const Vector*>(right)[i];
-    const auto half = __builtin_shufflevector(sums, sums, 0, 1, 2, 3) + __builtin_shufflevector(sums, sums, 4, 5, 6, 7);
+  const float* right = product.right.data + (column * across);
+  for (std::int64_t k = 0; k < whole; k += 8) {
+#pragma GCC unroll 4
+    for (int i = 0; i < Count; ++i)
+      sums[i] +=
+          *reinterpret_cast<const Vector*>(left + k) * *reinterpret_cast<const Vector*>(right + (i * across) + k);
+  }
+#pragma GCC unroll 4
+  for (int i = 0; i < Count; ++i) {
+    const auto half =
+        __builtin_shufflevector(sums[i], sums[i], 0, 1, 2, 3) + __builtin_shufflevector(sums[i], sums[i], 4, 5, 6, 7);
     const auto quarter = half + __builtin_shufflevector(half, half, 2, 3, 2, 3);
     float sum = quarter[0] + quarter[1];
 #pragma GCC unroll 7
-    for (std::int64_t i = 0; i < (product.depth & 7); ++i) sum += left[(8 * vectors) + i] * right[(8 * vectors) + i];
-    product.result[column] = product.addend.data != nullptr ? sum + product.addend.data[column] : sum;
+    for (std::int64_t k = 0; k < (product.depth & 7); ++k) sum += left[whole + k] * right[(i * across) + whole + k];
+    if (product.addend.data != nullptr) sum += *product.addend.from(0, column + i).data;
+    product.epilogue.from(0, column + i).apply<std::int32_t>(sum, 0, 0);
+    product.result[column + i] = sum;
   }
+}
+
+/// As dot products, which need no transposed copy of the right matrix.
+HEDDLE_VECTORISED void multiply_row(const MatrixProduct product, std::int64_t first, std::int64_t end) {
+  for (; first + 4 <= end; first += 4) take_dot_products<4>(product, first);
+  for (; first < end; ++first) take_dot_products<1>(product, first);
 }
 
 void multiply_wide(const MatrixProduct& panel) {
@@ -118,9 +146,9 @@ void multiply_wide(const MatrixProduct& panel) {
     slice.depth = std::min(kWideDepth, panel.depth - k);
     slice.left = pack_left(panel.left.from(0, k), panel.rows, slice.depth, left.data());
     slice.right = panel.right.from(k, 0);
+    slice.epilogue = k + slice.depth == panel.depth ? panel.epilogue : Epilogue();
     if (k > 0) slice.addend = {panel.result, panel.result_stride, 1};
-    for (std::int64_t column = 0; column < panel.columns; column += kWidth)
-      multiply_narrow(part_from(slice, 0, column, panel.rows, kWidth));
+    multiply_on_this_thread(slice);
   }
 }
 
@@ -157,22 +185,30 @@ Cut wide_cut(std::int64_t count, std::int64_t rows, std::int64_t columns, std::i
 
 void multiply(std::int64_t count, c10::function_ref<MatrixProduct(std::int64_t)> product) {
   const MatrixProduct any = product(0);
-  if (count == 1 && any.rows == 1 && !any.is_packed && any.left.column_stride == 1 && any.right.row_stride == 1)
-    return multiply_row(any);
   const std::int64_t size = any.rows * any.depth * any.columns;
+  if (count == 1 && is_dot_products(any)) {
+    const MatrixProduct row = any.rows == 1 ? any : transposed(any);
+    return in_parallel(row.columns, divide_up(kLeastDottedPerThread, row.depth),
+                       [&](std::int64_t first, std::int64_t end) { multiply_row(row, first, end); });
+  }
   const std::int64_t threads = threads_for(count * size, kLeastMultipliedPerThread);
   const bool is_wide =
       size >= kLeastForWidePanels && any.rows > MatrixProduct::kFewRows && any.columns > 2 * kWidth && !any.is_packed;
   const Cut cut = (is_wide ? wide_cut : narrow_cut)(count, any.rows, any.columns, threads);
   const std::int64_t across = divide_up(any.columns, cut.columns);
   const std::int64_t tasks = count * across * divide_up(any.rows, cut.rows);
-  in_parallel(tasks, tasks / threads, [&](std::int64_t first, std::int64_t end) {
+  in_pieces(tasks, threads, 1, [&](std::int64_t first, std::int64_t end) {
     for (std::int64_t task = first; task < end; ++task) {
       const MatrixProduct panel = part_from(product(task / across % count), task / (count * across) * cut.rows,
                                             task % across * cut.columns, cut.rows, cut.columns);
       is_wide ? multiply_wide(panel) : multiply_narrow(panel);
     }
   });
+}
+
+void multiply_on_this_thread(const MatrixProduct& product) {
+  for (std::int64_t column = 0; column < product.columns; column += kWidth)
+    multiply_narrow(part_from(product, 0, column, product.rows, kWidth));
 }
 
 void pack_whole(FloatMatrix right, std::int64_t depth, std::int64_t columns, float* to) {
@@ -188,6 +224,11 @@ bool suits_tiles(std::int64_t count, std::int64_t rows, std::int64_t depth, std:
   constexpr std::int64_t kTiny = std::int64_t{1} << 14;
   const bool is_tiny = (std::min(rows, columns) < 4 ? count : 1) * rows * depth * columns <= kTiny;
   return is_tiny || (std::min(rows, columns) >= 8 && depth <= 4 * rows * columns);
+}
+
+bool is_dot_products(const MatrixProduct& product) {
+  return (product.rows == 1 || (product.columns == 1 && product.result_stride == 1)) && !product.is_packed &&
+         product.left.column_stride == 1 && product.right.row_stride == 1;
 }
 
 }  // namespace heddle

@@ -20,18 +20,23 @@ constexpr int kMostLanes = 16;
 /// Stores the first `count` columns of rows of `Lanes` sums, in pieces of `Width`, half that, and so on.
 template <int Width, int Lanes>
 [[gnu::always_inline]] inline void store_pieces(const float* sums, int rows, std::int64_t count, FloatMatrix addend,
-                                                float* result, std::int64_t result_stride) {
-  // NOLINTNEXTLINE(modernize-use-using)
+                                                const Epilogue& epilogue, float* result, std::int64_t result_stride) {
+  // NOLINTBEGIN(modernize-use-using)
+  typedef float Vector __attribute__((vector_size(Width * sizeof(float))));
   typedef float Piece __attribute__((vector_size(Width * sizeof(float)), aligned(alignof(float)), may_alias));
+  typedef std::int32_t Bits __attribute__((vector_size(Width * sizeof(float))));
+  // NOLINTEND(modernize-use-using)
   const std::int64_t taken = count & Width;
 #pragma GCC unroll 1
   for (int row = 0; row < rows && taken != 0; ++row) {
-    Piece sum = *reinterpret_cast<const Piece*>(sums + (row * Lanes));
+    Vector sum = *reinterpret_cast<const Piece*>(sums + (row * Lanes));
     if (addend.data != nullptr) sum += *reinterpret_cast<const Piece*>(addend.data + (row * addend.row_stride));
+    epilogue.apply<Bits>(sum, row, 0);
     *reinterpret_cast<Piece*>(result + (row * result_stride)) = sum;
   }
   if constexpr (Width > 1)
-    store_pieces<Width / 2, Lanes>(sums + taken, rows, count, addend.from(0, taken), result + taken, result_stride);
+    store_pieces<Width / 2, Lanes>(sums + taken, rows, count, addend.from(0, taken), epilogue.from(0, taken),
+                                   result + taken, result_stride);
 }
 
 /// The part of a block from `row` and `column` on, with all its sums in registers.
@@ -39,18 +44,23 @@ template <int Lanes, int Rows, int Vectors>
 [[gnu::always_inline]] inline void multiply_tile(const ProductBlock& block, std::int64_t row, std::int64_t column) {
   // NOLINTBEGIN(modernize-use-using)
   typedef float Vector __attribute__((vector_size(Lanes * sizeof(float))));
+  typedef std::int32_t Bits __attribute__((vector_size(Lanes * sizeof(float))));
   typedef float Stored __attribute__((vector_size(Lanes * sizeof(float)), aligned(alignof(float)), may_alias));
   // NOLINTEND(modernize-use-using)
   const std::int64_t down = block.left_row_stride;
   const std::int64_t along = block.left_column_stride;
-  const std::int64_t result_stride = block.result_stride;
-  float* const result = block.result + (row * result_stride) + column;
+  // Loops over rows that need no sums are not unrolled, as GCC would compute all their addresses first, and spill them.
+  const auto prefetch = [](FloatMatrix tile) __attribute__((always_inline)) {
+#pragma GCC unroll 1
+    for (int r = 0; r < Rows; ++r, tile.data += tile.row_stride) {
+      for (int v = 0; v < Vectors * Lanes; v += kMostLanes) __builtin_prefetch(tile.data + v);
+    }
+  };
+  prefetch({block.result + (row * block.result_stride) + column, block.result_stride});
+  if (block.epilogue.gate.data != nullptr) prefetch(block.epilogue.gate.from(row, column));
   Vector sums[Rows][Vectors];  // NOLINT(*-avoid-c-arrays)
 #pragma GCC unroll 24
-  for (int i = 0; i < Rows * Vectors; ++i) {
-    sums[i / Vectors][i % Vectors] = Vector{};
-    __builtin_prefetch(result + (i / Vectors * result_stride) + (i % Vectors * Lanes), 1);
-  }
+  for (int i = 0; i < Rows * Vectors; ++i) sums[i / Vectors][i % Vectors] = Vector{};
   for (const ProductBlock::Term& term : block.terms) {
     const float* left = term.left + (row * down);
     const float* right = term.right + column;
@@ -62,23 +72,41 @@ template <int Lanes, int Rows, int Vectors>
     }
   }
   const FloatMatrix addend = block.addend.from(row, column);
+  const Epilogue epilogue = block.epilogue.from(row, column);
+  const std::int64_t result_stride = block.result_stride;
+  float* const result = block.result + (row * result_stride) + column;
   const std::int64_t rest = block.columns - column - ((Vectors - 1) * Lanes);
-  float partial[Rows * Lanes];  // NOLINT(*-avoid-c-arrays)
+  // Each choice is made once for the tile.
+  const auto finish = [&]<int Whole>() __attribute__((always_inline)) {
+    if (addend.data != nullptr) {
 #pragma GCC unroll 24
-  for (int i = 0; i < Rows * Vectors; ++i) {
-    const int r = i / Vectors;
-    const int v = i % Vectors;
-    Vector sum = sums[r][v];
-    if (v == Vectors - 1 && rest < Lanes) {
-      *reinterpret_cast<Stored*>(partial + (r * Lanes)) = sum;
-      continue;
+      for (int i = 0; i < Rows * Whole; ++i)
+        sums[i / Whole][i % Whole] +=
+            reinterpret_cast<const Stored*>(addend.data + (i / Whole * addend.row_stride))[i % Whole];
     }
-    if (addend.data != nullptr) sum += reinterpret_cast<const Stored*>(addend.data + (r * addend.row_stride))[v];
-    reinterpret_cast<Stored*>(result + (r * result_stride))[v] = sum;
-  }
-  if (rest >= Lanes) return;
+    if (epilogue.relu) {
+#pragma GCC unroll 24
+      for (int i = 0; i < Rows * Whole; ++i)
+        Epilogue::clear_unless_positive<Bits>(sums[i / Whole][i % Whole], &sums[i / Whole][i % Whole]);
+    } else if (epilogue.gate.data != nullptr) {
+#pragma GCC unroll 24
+      for (int i = 0; i < Rows * Whole; ++i)
+        Epilogue::clear_unless_positive<Bits>(
+            sums[i / Whole][i % Whole],
+            epilogue.gate.data + (i / Whole * epilogue.gate.row_stride) + (i % Whole * Lanes));
+    }
+#pragma GCC unroll 24
+    for (int i = 0; i < Rows * Whole; ++i)
+      reinterpret_cast<Stored*>(result + (i / Whole * result_stride))[i % Whole] = sums[i / Whole][i % Whole];
+  };
+  if (rest >= Lanes) return finish.template operator()<Vectors>();
+  if constexpr (Vectors > 1) finish.template operator()<Vectors - 1>();
+  float partial[Rows * Lanes];  // NOLINT(*-avoid-c-arrays)
+#pragma GCC unroll 6
+  for (int r = 0; r < Rows; ++r) *reinterpret_cast<Stored*>(partial + (r * Lanes)) = sums[r][Vectors - 1];
   const std::int64_t last = (Vectors - 1) * Lanes;
-  store_pieces<Lanes / 2, Lanes>(partial, Rows, rest, addend.from(0, last), result + last, result_stride);
+  store_pieces<Lanes / 2, Lanes>(partial, Rows, rest, addend.from(0, last), epilogue.from(0, last), result + last,
+                                 result_stride);
 }
 
 // Each has as many vectors in a row as its registers allow.

@@ -1,5 +1,3 @@
-#include "cpu/products.h"
-
 #include <ATen/Context.h>
 #include <ATen/ops/addmm_ops.h>
 #include <ATen/ops/bmm_ops.h>
@@ -51,7 +49,7 @@ std::optional<at::Tensor> product(const at::Tensor& left, const at::Tensor& righ
     return std::nullopt;
   }
   if (!suits_tiles(dims == 3 ? left.size(0) : 1, left.size(-2), left.size(-1), right.size(-1))) return std::nullopt;
-  if (!addend.defined()) return multiply_floats(left, right);
+  if (!addend.defined()) return multiply_in_panels(left, right, {});
   return multiply_in_panels(left, right, {addend.const_data_ptr<float>(), addend.dim() == 2 ? addend.stride(0) : 0, 1});
 }
 
@@ -67,10 +65,6 @@ std::optional<at::Tensor> addmm(const at::Tensor& addend, const at::Tensor& left
 }
 
 }  // namespace
-
-at::Tensor multiply_floats(const at::Tensor& left, const at::Tensor& right) {
-  return multiply_in_panels(left, right, {});
-}
 
 bool blas_leaves_avx512_unused() {
 #ifdef __x86_64__

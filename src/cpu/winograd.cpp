@@ -146,7 +146,8 @@ void convolve(std::int64_t samples, const Maps<const float*>& source, FloatMatri
 
   const ConvolutionShape::Pair tiles = tiles_of(result.sizes);
   const std::vector<float> zeros(depth);
-  in_parallel(samples * tiles[0] * tiles[1], kTilesAtOnce, [&](std::int64_t first, std::int64_t end) {
+  const std::int64_t all = samples * tiles[0] * tiles[1];
+  in_pieces(all, threads_for(all, kTilesAtOnce), 2 * kTilesAtOnce, [&](std::int64_t first, std::int64_t end) {
     const Planes pixels(kTilesAtOnce, depth);
     const Planes products(kTilesAtOnce, kColumns);
     std::array<float, kColumns> unwanted;  // NOLINT(*-member-init)

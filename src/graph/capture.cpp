@@ -33,14 +33,16 @@ bool Capture::settle_holders() {
   return has_moved;
 }
 
-at::Tensor Capture::find() const {
+at::Tensor Capture::find(bool only_for_address) const {
   c10::Storage storage = storage_.lock();
   if (!storage || storage.nbytes() < bytes_) return {};
+  at::Tensor found;
   for (const Holder& holder : holders_) {
-    const at::Tensor tensor = holder.tensor.lock();
+    at::Tensor tensor = holder.tensor.lock();
     if (!is_unchanged(holder, tensor, storage) || tensor.requires_grad() != holder.requires_grad) return {};
+    if (only_for_address && holder.layout.offset == 0) found = std::move(tensor);
   }
-  return layout_.tensor_on(std::move(storage), origin_);
+  return found.defined() ? std::move(found) : layout_.tensor_on(std::move(storage), origin_);
 }
 
 void Capture::bump_versions() const {

@@ -21,7 +21,8 @@ class Capture {
   bool settle_holders();
 
   /// The tensor that was first seen, as it is now. Undefined if the program has since dropped or rebound a holder.
-  [[nodiscard]] at::Tensor find() const;
+  /// With `only_for_address`, any tensor that starts there will do, which saves making one.
+  [[nodiscard]] at::Tensor find(bool only_for_address = false) const;
   /// Lets autograd know of a write.
   void bump_versions() const;
 

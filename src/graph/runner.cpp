@@ -168,10 +168,12 @@ Runner::Runner(Graph graph) : graph_(std::move(graph)), dying_(graph_.nodes.size
   for (const Operand& output : graph_.outputs) {
     if (output.value != kNoValue) is_used_[output.value] = true;
   }
+  is_seen_ = is_used_;
   for (std::size_t index = graph_.nodes.size(); index-- > 0;) {
     for_each_operand(graph_.nodes[index], [&](const Operand& operand) {
       if (!is_used_[operand.value]) dying_[index].push_back(operand.value);
       is_used_[operand.value] = true;
+      if (!graph_.nodes[index].kernel) is_seen_[operand.value] = true;
     });
   }
 }

@@ -16,6 +16,9 @@ class Runner {
   /// The most that the values made by nodes take at one time.
   [[nodiscard]] std::int64_t peak_bytes() const;
 
+  /// Whether only kernels use that input, and so nothing sees its tensor.
+  [[nodiscard]] bool needs_only_address(std::size_t input) const { return !is_seen_[graph_.inputs[input]]; }
+
   /// With `evidence` it is a dry run, in which routines have stand-ins.
   std::vector<at::Tensor> run(std::vector<at::Tensor> inputs, Evidence* evidence = nullptr) const;
 
@@ -26,6 +29,7 @@ class Runner {
   /// For each node, the values whose last use it is.
   std::vector<std::vector<ValueId>> dying_;
   std::vector<bool> is_used_;
+  std::vector<bool> is_seen_;
 };
 
 }  // namespace heddle::graph

@@ -5,6 +5,7 @@
 
 #include "compat/parallel.h"
 #include "cpu/vectorised.h"
+#include "cpu/zeros.h"
 
 namespace heddle {
 namespace {
@@ -22,8 +23,11 @@ HEDDLE_VECTORISED void update(const AdamArrays& arrays, std::int64_t first, std:
   const auto old_in_square = static_cast<float>(settings.beta2);
   const auto new_in_square = static_cast<float>(1 - settings.beta2);
   const auto epsilon = static_cast<float>(settings.epsilon);
-  const auto [weights, gradients, averages, squares, elements, count] = arrays;
-  for (std::int64_t i = first; i < end; ++i) {
+  float* const weights = arrays.weights;
+  const float* const gradients = arrays.gradients;
+  float* const averages = arrays.averages;
+  float* const squares = arrays.squares;
+  const auto update_element = [&](std::int64_t i) __attribute__((always_inline)) {
     const float weight = weights[i];
     // A weight may be infinite, as in a mask, and zero times that is NaN.
     const float gradient = pull != 0 ? gradients[i] + (pull * weight) : gradients[i];
@@ -32,7 +36,20 @@ HEDDLE_VECTORISED void update(const AdamArrays& arrays, std::int64_t first, std:
     averages[i] = average;
     squares[i] = square;
     weights[i] = (shrink * weight) - (step_size * average / ((std::sqrt(square) * unbias) + epsilon));
+  };
+  // Without decay, a weight that has never had a gradient stays as it is. So do an embedding's rows that no sample has
+  // named yet, and they need neither the arithmetic nor to be written.
+  constexpr std::int64_t kRun = 64;
+  const bool may_skip = settings.weight_decay == 0 && epsilon > 0 && std::isfinite(step_size) && std::isfinite(unbias);
+  std::int64_t i = first;
+  for (; i + kRun <= end; i += kRun) {
+    if (may_skip && squares[i] == 0 && is_all_zeros(squares + i, kRun) && is_all_zeros(gradients + i, kRun) &&
+        is_all_zeros(averages + i, kRun))
+      continue;
+    HEDDLE_INDEPENDENT_ITERATIONS
+    for (std::int64_t k = 0; k < kRun; ++k) update_element(i + k);
   }
+  for (; i < end; ++i) update_element(i);
 }
 
 }  // namespace
@@ -40,7 +57,8 @@ HEDDLE_VECTORISED void update(const AdamArrays& arrays, std::int64_t first, std:
 void update_adam_on_cpu(std::span<const AdamArrays> parameters, const AdamSettings& settings) {
   std::int64_t elements = 0;
   for (const AdamArrays& arrays : parameters) elements += arrays.elements;
-  in_parallel(elements, kLeastUpdatedPerThread, [&](std::int64_t first, std::int64_t end) {
+  constexpr std::int64_t kPiece = 1 << 17;
+  in_pieces(elements, threads_for(elements, kLeastUpdatedPerThread), kPiece, [&](std::int64_t first, std::int64_t end) {
     for (const AdamArrays& arrays : parameters) {
       if (first < arrays.elements && end > 0)
         update(arrays, std::max<std::int64_t>(first, 0), std::min(end, arrays.elements), settings);

@@ -7,6 +7,7 @@
 
 #include "cpu/product_block.h"
 #include "cpu/tunings.h"
+#include "optim/fused.h"
 #include "support/expect.h"
 #include "support/job.h"
 #include "support/scoped_variables.h"
@@ -180,11 +181,33 @@ TEST_F(UnitKernels, AttentionMatchesLibTorch) {
       return Tensors{at::scaled_dot_product_attention(in[0], in[1], in[2], mask, 0, is_causal, scale)};
     };
     expect_libtorchs_results(
-        {Tuning::kAttention, Tuning::kProducts}, operation,
+        {Tuning::kAttention}, operation,
         {learned(draw({samples, queries, heads, width}, dtype).transpose(1, 2)),
          learned(draw({samples, heads, keys, width}, dtype)), learned(draw({samples, heads, keys, width}, dtype))});
   }
   EXPECT_GT(rounded_otherwise_, 20);
+}
+
+TEST_F(UnitKernels, AdamPassesOverWeightsThatNeverHadAGradientOnlyWhereThatChangesNothing) {
+  using Options = torch::optim::AdamOptions;
+  for (const Options& options : {Options(0.1), Options(0.1).weight_decay(0.5), Options(0.1).eps(0)}) {
+    use({Tuning::kAdam});
+    const Tensors weights = {torch::ones({300, 50}), torch::ones({300, 50})};
+    torch::optim::Adam fused(Tensors{weights[0]}, options);
+    torch::optim::Adam stock(Tensors{weights[1]}, options);
+    for (int step = 0; step < 6; ++step) {
+      // The square of the second kind is 0, but its average is not.
+      const Tensor gradient = (torch::rand({300, 50}) < 0.002) * (step % 2 == 0 ? 1 : 1e-30);
+      for (const Tensor& each : weights) each.mutable_grad() = gradient;
+      ASSERT_TRUE(fused_adam_step(fused, {}));
+      stock.step();
+    }
+    EXPECT_TRUE(weights[0].allclose(weights[1], 1e-5, 1e-6, /*equal_nan=*/true));
+    const auto average = [](torch::optim::Adam& optimizer) {
+      return static_cast<torch::optim::AdamParamState&>(*optimizer.state().begin()->second).exp_avg();
+    };
+    EXPECT_TRUE(average(fused).allclose(average(stock), 1e-4, 0, /*equal_nan=*/true));
+  }
 }
 
 TEST_F(UnitKernels, ConvolutionsMatchLibTorch) {

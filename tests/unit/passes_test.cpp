@@ -1,85 +1,13 @@
 // Optimised plans against their functions as written, with each pass alone and all together.
 
-#include "support/passes.h"
-
 #include <ATen/Parallel.h>
 #include <c10/util/ScopeExit.h>
 #include <torch/library.h>
 
-#include <numeric>
-#include <random>
-
-#include "cpu/product_block.h"
-#include "cpu/tunings.h"
-#include "support/training.h"
+#include "unit/passes_fixture.h"
 
 namespace heddle::testing::passes {
 namespace {
-
-using ::testing::HasSubstr;
-using torch::Tensor;
-using Tensors = std::vector<Tensor>;
-
-struct UnitPasses : ::testing::Test {
-  UnitPasses() { torch::manual_seed(0); }
-  ~UnitPasses() override {
-    use_kernels_of(Tunings());
-    limit_product_lanes(16);
-  }
-
-  /// Compares results and writes on new arguments, and returns the text of the plan with all passes.
-  std::string expect_as_written(const std::function<Tensors(const Tensors&)>& function,
-                                const std::function<Tensors()>& draw, double share) {
-    using enum Tuning;
-    std::string text;
-    // The last two passes only place what kernels make.
-    for (const std::vector<Tuning>& passes : std::vector<std::vector<Tuning>>{
-             {kChannelsLast},
-             {kSiblingProducts},
-             {kDirectKernels},
-             {kFusion},
-             {kFusion, kInPlace},
-             {kFusion, kDirectKernels, kArena},
-             {kChannelsLast, kSiblingProducts, kDirectKernels, kWinograd, kFusion, kInPlace, kArena}}) {
-      const Tensors given = draw();
-      Tensors copies(given.size());
-      std::ranges::transform(given, copies.begin(), [](const Tensor& each) { return each.clone(); });
-      use_kernels_of(Tunings(std::accumulate(passes.begin(), passes.end(), 0U, [](auto bits, Tuning each) {
-        return bits | (1U << static_cast<unsigned>(each));
-      })));
-      const auto compiled = fabric.compile(function, {.strict = true});
-      const Tensors actual = compiled(given);
-      const Tensors expected = function(copies);
-      text = compiled.explain();
-      EXPECT_TRUE(all_within(actual, expected, share)) << text;
-      EXPECT_TRUE(all_within(given, copies, share)) << text;
-      if (HasFailure()) break;
-    }
-    return text;
-  }
-
-  /// The output, and the gradient of each floating argument.
-  static auto with_gradients(const std::function<Tensor(const Tensors&)>& forward) {
-    return [forward](const Tensors& given) {
-      Tensors inputs;
-      Tensors learned;
-      for (const Tensor& each : given) {
-        inputs.push_back(each.detach().requires_grad_(each.is_floating_point()));
-        if (each.is_floating_point()) learned.push_back(inputs.back());
-      }
-      const Tensor output = forward(inputs);
-      const Tensor seed = (torch::arange(output.numel()) % 5 - 2).view_as(output).to(output.dtype());
-      Tensors results = torch::autograd::grad({output}, learned, {seed + (output.dim() == 0 ? 3 : 0)});
-      results.push_back(output.detach());
-      return results;
-    };
-  }
-
-  std::int64_t up_to(std::int64_t most) { return 1 + static_cast<std::int64_t>(random() % most); }
-
-  Fabric fabric = launch_job();
-  std::mt19937 random{0};
-};
 
 /// A program of square matrices, which `seed` chooses. It is continuous, and its values stay small.
 Tensors random_program(unsigned seed, Tensors pool, torch::ScalarType other_dtype) {
@@ -296,6 +224,14 @@ TEST_F(UnitPasses, ElementaryFunctionsAreWithinFourUnitsInTheLastPlace) {
                             (actual[i].isnan() & rounded.isnan());
     EXPECT_TRUE(is_right.all().item<bool>()) << "function " << i << " at " << x.index({~is_right}).slice(0, 0, 4);
   }
+}
+
+TEST_F(UnitPasses, GeluAndItsSlopeAreAsExactAsLibTorchs) {
+  const Tensor x = torch::cat({torch::linspace(-16, 16, 100'001), torch::tensor({-1e30F, 1e30F, 1e-30F})});
+  const auto both = [](const Tensor& in) {
+    return Tensors{torch::gelu(in) / in.abs().clamp_min(1e-30), torch::gelu_backward(torch::ones_like(in), in)};
+  };
+  EXPECT_TRUE(all_near(fabric.compile(both, {.strict = true})(x), both(x.to(torch::kDouble)), 3e-7));
 }
 
 TEST_F(UnitPasses, ConvolutionsOfSmallIntegersAreExactAtEveryVectorWidthAndThreadCount) {

@@ -1,10 +1,9 @@
 // LibTorch clears an embedding's gradient with stores that first fetch each line, and adds each row by a call of an
 // operator's loop.
 
-#include <cstring>
-
 #include "compat/parallel.h"
 #include "cpu/column_sums.h"
+#include "cpu/zeros.h"
 #include "graph/passes/passes.h"
 #include "graph/passes/rewriter.h"
 
@@ -18,7 +17,7 @@ Kernel embedding_backward(std::int64_t lookups, std::int64_t rows, std::int64_t 
     constexpr std::int64_t kLeastPerThread = 1 << 15;
     in_parallel(rows, rows / threads_for((rows + lookups) * width, kLeastPerThread),
                 [&](std::int64_t first, std::int64_t end) {
-                  std::memset(table + (first * width), 0, (end - first) * width * sizeof(float));
+                  clear_floats(table + (first * width), (end - first) * width);
                   for (std::int64_t i = 0; i < lookups; ++i) {
                     if (indices[i] < first || indices[i] >= end || indices[i] == padding_row) continue;
                     add_floats(address_as(at, 0) + (i * width), width, table + (indices[i] * width));

@@ -1,3 +1,5 @@
+#include <ATen/core/Reduction.h>
+
 #include <algorithm>
 
 #include "compat/bfloat16.h"
@@ -42,22 +44,59 @@ std::optional<Columns> summed_columns(const Graph& graph, const Node& node) {
   return pays ? std::optional(shape) : std::nullopt;
 }
 
+bool lower_sum_of_rows(Rewriter& out, const Node& node) {
+  const auto found = aten_name(node) == "sum" ? summed_columns(out.graph(), node) : std::nullopt;
+  if (!found) return false;
+  const auto run = [shape = *found](Addresses at) {
+    std::vector<double> sums(shape.columns);
+    sum_columns(shape, {at[0]}, sums.data());
+    const auto store = [&](auto* result) {
+      for (std::int64_t i = 0; i < shape.columns; ++i) store_rounded(result[i], static_cast<float>(sums[i]));
+    };
+    shape.is_bfloat16 ? store(address_as<at::BFloat16>(at, 1)) : store(address_as(at, 1));
+  };
+  out.replace(node, {"sum of rows", run});
+  return true;
+}
+
+/// A small sum, mean or mean squared error over the last dimension or over all, as in a loss. Its time is dispatch.
+bool lower_small_reduction(Rewriter& out, const Node& node) {
+  constexpr std::int64_t kMostReduced = 2048;
+  const std::string_view name = aten_name(node);
+  const bool of_errors = name == "mse_loss";
+  if ((name != "sum" && name != "mean" && !of_errors) || node.results[0] == kNoValue) return false;
+  const Layout input = out.layout_of(operand_at(node, 0));
+  const Layout result = out.layout_of({node.results[0]});
+  const auto is_plain = [](const Layout& layout) { return layout.dtype == at::kFloat && layout.is_contiguous(); };
+  if (!is_plain(input) || !is_plain(result) || input.elements() > kMostReduced) return false;
+  if (of_errors) {
+    const Layout target = out.layout_of(operand_at(node, 1));
+    if (!is_plain(target) || target.sizes != input.sizes || result.elements() > 1) return false;
+  } else if (result.elements() > 1) {
+    const c10::DimVector dims = node.arguments[1].constant.toDimVector();
+    if (dims.size() != 1 || (dims[0] != -1 && dims[0] != std::ssize(input.sizes) - 1)) return false;
+  }
+  const std::int64_t length = input.elements() / result.elements();
+  const bool is_mean = of_errors ? node.arguments[2].constant.toInt() == at::Reduction::Mean : name == "mean";
+  const auto run = [=, rows = result.elements()](Addresses at) {
+    for (std::int64_t row = 0; row < rows; ++row) {
+      double sum = 0;
+      for (std::int64_t i = row * length; i < (row + 1) * length; ++i) {
+        const float term = address_as(at, 0)[i] - (of_errors ? address_as(at, 1)[i] : 0);
+        sum += of_errors ? term * term : term;
+      }
+      address_as(at, at.size() - 1)[row] = static_cast<float>(is_mean ? sum / static_cast<double>(length) : sum);
+    }
+  };
+  out.replace(node, {"small " + std::string(name), run});
+  return true;
+}
+
 }  // namespace
 
 void call_sums_directly(Graph& graph) {
   lower_operators(graph, [](Rewriter& out, const Node& node, const Usages& /*usages*/) {
-    const auto found = aten_name(node) == "sum" ? summed_columns(out.graph(), node) : std::nullopt;
-    if (!found) return false;
-    const auto run = [shape = *found](Addresses at) {
-      std::vector<double> sums(shape.columns);
-      sum_columns(shape, {at[0]}, sums.data());
-      const auto store = [&](auto* result) {
-        for (std::int64_t i = 0; i < shape.columns; ++i) store_rounded(result[i], static_cast<float>(sums[i]));
-      };
-      shape.is_bfloat16 ? store(address_as<at::BFloat16>(at, 1)) : store(address_as(at, 1));
-    };
-    out.replace(node, {"sum of rows", run});
-    return true;
+    return lower_sum_of_rows(out, node) || lower_small_reduction(out, node);
   });
 }
 

@@ -85,22 +85,19 @@ Term lerp(Call& in) {
   return where(is_near, from, to) + (where(is_near, weight, weight - 1) * (to - from));
 }
 
-constexpr double kRootOfHalf = std::numbers::sqrt2 / 2;
 constexpr double kRootOfTwoOverPi = std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
 constexpr double kGeluCubic = 0.044715;
 
-/// GELU is `x * (1 + this) / 2`.
-Term gelu_gate(Term x, std::string_view approximation) {
-  return approximation == "tanh" ? of(kTanh, kRootOfTwoOverPi * (x + (kGeluCubic * (x * x * x))))
-                                 : of(kErf, x * kRootOfHalf);
-}
+/// The approximate GELU is `x * (1 + this) / 2`.
+Term gelu_gate(Term x) { return of(kTanh, kRootOfTwoOverPi * (x + (kGeluCubic * (x * x * x)))); }
+
+Term gelu(Call& in) { return in.text(1) == "tanh" ? 0.5 * in[0] * (1 + gelu_gate(in[0])) : of(kGelu, in[0]); }
 
 Term gelu_backward(Call& in) {
   const Term x = in[1];
-  const Term gate = gelu_gate(x, in.text(2));
-  const Term slope = in.text(2) == "tanh"
-                         ? (1 - square(gate)) * (kRootOfTwoOverPi / 2 * (1 + (3 * kGeluCubic * square(x))))
-                         : kRootOfTwoOverPi / 2 * of(kExp, -0.5 * square(x));
+  if (in.text(2) != "tanh") return in[0] * of(kGeluSlope, x);
+  const Term gate = gelu_gate(x);
+  const Term slope = (1 - square(gate)) * (kRootOfTwoOverPi / 2 * (1 + (3 * kGeluCubic * square(x))));
   return in[0] * ((0.5 * (1 + gate)) + (x * slope));
 }
 
@@ -220,7 +217,7 @@ const std::unordered_map<std::string_view, Formula>& table() {
       {"tanh_backward", {[](Call& in) { return in[0] * (1 - square(in[1])); }}},
       {"silu", {[](Call& in) { return in[0] * of(kSigmoid, in[0]); }}},
       {"silu_backward", {silu_backward}},
-      {"gelu", {[](Call& in) { return 0.5 * in[0] * (1 + gelu_gate(in[0], in.text(1))); }}},
+      {"gelu", {gelu}},
       {"gelu_backward", {gelu_backward}},
       {"softplus", {softplus}},
       {"softplus_backward", {softplus_backward}},

@@ -11,6 +11,8 @@ void optimise(Graph& graph, DeviceGraphPools& pools) {
     call_convolutions_directly(graph);  // which leaves some products and sums
     call_batch_norms_directly(graph);
     call_products_directly(graph);
+    call_attention_directly(graph);
+    call_pooling_directly(graph);
     call_sums_directly(graph);
     call_losses_directly(graph);
     call_embeddings_directly(graph);

@@ -20,6 +20,8 @@ void stack_sibling_products(Graph& graph);
 void call_convolutions_directly(Graph& graph);
 void call_batch_norms_directly(Graph& graph);
 void call_products_directly(Graph& graph);
+void call_attention_directly(Graph& graph);
+void call_pooling_directly(Graph& graph);
 void call_sums_directly(Graph& graph);
 void call_losses_directly(Graph& graph);
 void call_embeddings_directly(Graph& graph);

@@ -49,7 +49,8 @@ std::optional<std::vector<at::Tensor>> Plan::bind(std::vector<at::Tensor> argume
   if (std::ranges::any_of(owners_, &std::weak_ptr<void>::expired)) return std::nullopt;
   arguments.reserve(arguments.size() + captured_.size());
   for (const Captured& each : captured_) {
-    arguments.push_back(each.is_constant ? at::Tensor() : each.capture.find());
+    arguments.push_back(each.is_constant ? at::Tensor()
+                                         : each.capture.find(runner_->needs_only_address(arguments.size())));
     if (!each.is_constant && !arguments.back().defined()) return std::nullopt;
   }
   return arguments;
