@@ -45,7 +45,7 @@ TEST_F(UnitCompile, RunsTheFunctionOnlyToRecordItEverMoreRarely) {
     return 2 * x;
   });
   for (call = 1; call <= 2000; ++call) ASSERT_EQ(twice(torch::full({}, call)).item<int>(), 2 * call);
-  EXPECT_THAT(recorded_at, ::testing::ElementsAre(1, 2, 3, 4, 8, 16, 32, 64, 128, 256, 512, 1000, 2000));
+  EXPECT_THAT(recorded_at, ::testing::ElementsAre(1, 2, 3, 4, 8, 16, 32, 64, 128, 256, 512, 997, 1994));
   EXPECT_TRUE(contains(twice.explain(), {"aten::mul", "1 operators", "8 bytes"}));
 }
 

@@ -25,7 +25,7 @@ constexpr int kDropsBeforeNotice = 16;
 
 /// Most captured numbers change at once or not at all.
 bool is_recorded_at(std::uint64_t call) {
-  constexpr std::uint64_t kLongestGap = 1000;
+  constexpr std::uint64_t kLongestGap = 997;  // a prime, so that checks come to fall on a branch of any round period
   return call <= 4 || call % kLongestGap == 0 || (call < kLongestGap && std::has_single_bit(call));
 }
 
@@ -123,7 +123,9 @@ class Plans {
   std::optional<PlanOutcome> pick_and_run(const compile::Arguments& arguments, const std::string& form,
                                           Rehearse rehearse) {
     const compile::JobView view(*job_);
-    std::string key = form;
+    std::string key;
+    key.reserve(entries_.empty() ? 0 : entries_.front()->key.size());
+    key += form;
     for (const auto* places : {&arguments.gradient_at, &arguments.same_as})
       key.append(reinterpret_cast<const char*>(places->data()), places->size() * sizeof(std::size_t));
     view.append_key(arguments.tensors, key);
