@@ -1,5 +1,6 @@
 #pragma once
 
+#include <ranges>
 #include <span>
 #include <sstream>
 #include <string>
@@ -24,6 +25,13 @@ std::string join(const Range& items, std::string_view separator = ", ") {
     first = false;
   }
   return text;
+}
+
+/// As in "a, b, and 3 more".
+template <class Range>
+std::string join_first(const Range& items, std::size_t most, std::string_view separator = ", ") {
+  const std::string listed = join(items | std::views::take(most), separator);
+  return items.size() > most ? concat(listed, separator, "and ", items.size() - most, " more") : listed;
 }
 
 /// "rank 1", "ranks 0, 2" or "ranks 0-7, 9", of ranks in rising order.

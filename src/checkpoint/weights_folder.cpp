@@ -81,10 +81,9 @@ fs::path weights_in_folder(const fs::path& folder) {
 
   constexpr std::size_t kMostListed = 20;
   names.merge(files_in(folder, is_weights_name));
-  if (names.size() > kMostListed) names.erase(std::next(names.begin(), kMostListed), names.end());
-  throw CheckpointError(concat("The folder ", folder.string(), " has none of these: a checkpoint's ", kManifestName,
-                               ", ", join(kUsualNames), ".",
-                               names.empty() ? "" : concat(" Name the file itself: ", join(names), ".")));
+  throw CheckpointError(concat(
+      "The folder ", folder.string(), " has none of these: a checkpoint's ", kManifestName, ", ", join(kUsualNames),
+      ".", names.empty() ? "" : concat(" Name the file itself: ", join_first(names, kMostListed), ".")));
 }
 
 std::set<std::string> components_of_pipeline(const fs::path& folder) {

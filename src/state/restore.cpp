@@ -42,9 +42,7 @@ bool convert(const Scalar& saved, Scalar& into) {
 std::string list(const char* heading, const std::vector<std::string>& keys) {
   constexpr std::size_t kMostListed = 50;
   if (keys.empty()) return {};
-  const std::span shown(keys.data(), std::min(keys.size(), kMostListed));
-  return concat("\n  ", heading, ": ", join(shown, "; "),
-                keys.size() > shown.size() ? concat("; and ", keys.size() - shown.size(), " more") : "");
+  return concat("\n  ", heading, ": ", join_first(keys, kMostListed, "; "));
 }
 
 }  // namespace

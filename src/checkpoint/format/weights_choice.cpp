@@ -126,10 +126,9 @@ std::string quoted_entries(std::vector<std::string> entries) {
   constexpr std::size_t kMostListed = 20;
   std::ranges::sort(entries);
   entries.erase(std::ranges::unique(entries).begin(), entries.end());
-  const std::size_t unlisted = entries.size() - std::min(entries.size(), kMostListed);
-  entries.resize(entries.size() - unlisted);
-  return concat('"', join(entries, "\", \""), '"', unlisted > 0 ? concat(" and ", unlisted, " more") : "",
-                std::ranges::count(entries, ".") > 0 ? " (\".\" is the top level)" : "");
+  const bool has_top_level = std::ranges::count(entries, ".") > 0;
+  for (std::string& entry : entries) entry = concat('"', entry, '"');
+  return join_first(entries, kMostListed) + (has_top_level ? " (\".\" is the top level)" : "");
 }
 
 /// The entries worth showing. An optimizer has one for each parameter.

@@ -23,10 +23,15 @@ constexpr std::size_t kLeastBytesBetweenTrims = std::size_t{8} << 20;
 
 thread_local Spill* running_spill = nullptr;
 
+template <class Entries>
+void drop_freed(Entries& entries) {
+  std::erase_if(entries, [](const auto& entry) { return entry.second.storage.expired(); });
+}
+
 /// In an order that is the same on every rank, which addresses are not.
 template <class Entries>
 auto by_last_use(Entries& entries) {
-  std::erase_if(entries, [](const auto& entry) { return entry.second.storage.expired(); });
+  drop_freed(entries);
   std::vector<typename Entries::mapped_type*> sorted;
   sorted.reserve(entries.size());
   for (auto& entry : entries) sorted.push_back(&entry.second);
@@ -104,7 +109,7 @@ bool Spill::copy_range(const at::Tensor& tensor, std::int64_t first, const at::T
   bytes_since_trim_ += tensor.nbytes();
   if (bytes_since_trim_ > std::max(budget_bytes_, kLeastBytesBetweenTrims)) {
     bytes_since_trim_ = 0;
-    by_last_use(entries_);  // drops those
+    drop_freed(entries_);
     trim_host_cache();
   }
   const auto found = entries_.find(storage_of(tensor));

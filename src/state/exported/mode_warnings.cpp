@@ -7,10 +7,8 @@ namespace heddle::exported {
 void ModeWarnings::warn_of_left_on(const ModeFindings& modes) {
   if (modes.left_on.empty() || has_warned_of_left_on_.exchange(true)) return;
   constexpr std::size_t kMostListed = 5;
-  const std::size_t listed = std::min(modes.left_on.size(), kMostListed);
-  const std::vector<std::string> first(modes.left_on.begin(), std::next(modes.left_on.begin(), listed));
-  notice(concat("[ExportedModule] After eval(), ", path_.string(), " still ", join(first, "; "),
-                listed < modes.left_on.size() ? concat("; and ", modes.left_on.size() - listed, " more") : "",
+  notice(concat("[ExportedModule] After eval(), ", path_.string(), " still ",
+                join_first(modes.left_on, kMostListed, "; "),
                 ". If Python's model does so only in training, evaluate with a second export, made in eval mode."));
 }
 

@@ -58,9 +58,7 @@ struct Lookup {
 
 std::string first_few(const std::set<std::string>& targets) {
   constexpr std::size_t kMostListed = 20;
-  std::vector<std::string> listed(targets.begin(), std::next(targets.begin(), std::min(targets.size(), kMostListed)));
-  if (targets.size() > kMostListed) listed.push_back(concat("and ", targets.size() - kMostListed, " more"));
-  return join(listed);
+  return join_first(targets, kMostListed);
 }
 
 }  // namespace
