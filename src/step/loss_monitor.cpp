@@ -98,7 +98,8 @@ void LossMonitor::report(int rank, std::int64_t step, CallSite site) const {
     return;
   }
   const std::string text = "[backward] " + finding +
-                           ". It has not reached the weights. Check the data and the learning rate, or set the "
+                           ". It has not reached the weights. Check the data and the learning rate, and that no rank's "
+                           "batch is empty, or set the "
                            "non_finite_loss option to \"skip\".";
   if (const auto& board = mesh_.world->context().board) board->note_error(text);
   throw Error(text);

@@ -103,7 +103,8 @@ class Plans {
   void note_drop() {
     if (++drops_ != kDropsBeforeNotice || job_->placement.rank != 0) return;
     notice(concat(function_, " is recorded again and again, which is slower than running it as written. Its arguments ",
-                  "take more than ", kMostPlans, " shapes or values, or a tensor that it captures is replaced between ",
+                  "take more than ", kMostPlans,
+                  " shapes or values, or a tensor or RunningMean that it captures is replaced between ",
                   "calls. Pad to a few shapes, and pass what changes as a tensor argument."));
   }
 
