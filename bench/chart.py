@@ -23,8 +23,7 @@ def bar(x: float, y: float, width: float, colour: str) -> str:
 def panel(left: int, ranks: int, samples: Sequence[Sample]) -> list[str]:
     speeds = {}
     for row in report.step_time_rows(samples, {}):
-        medians = report.medians_of(row)
-        speeds[row.label] = {name: report.best_peer(medians) / medians[name] for name in COLOURS if name in medians}
+        speeds[row.label] = {name: report.gain(row, name) for name in COLOURS if name in row.values}
     unit = BARS_WIDTH / math.ceil(max(speed for row in speeds.values() for speed in row.values()))
     start = left + LABEL_WIDTH
     parts = [text(start, TOP - 10, f"{ranks} rank{'s' * (ranks > 1)}", 'font-weight="bold"')]

@@ -8,7 +8,7 @@ import control
 import torch
 from lightning.fabric import Fabric
 from lightning.fabric.strategies import DDPStrategy, ModelParallelStrategy, Strategy
-from timing import LEARNING_RATE, OBSERVATIONS, SCHEDULES, peak_rss_mb, time_steps
+from timing import LEARNING_RATE, OBSERVATIONS, SCHEDULES, Timer, peak_rss_mb
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
@@ -32,8 +32,9 @@ class WithLoss(nn.Module):
 class Peer:
     """Fabric at its fastest: batches by one index, fused Adam, and gradients that view DDP's buckets."""
 
-    def __init__(self, fabric: Fabric, *, compiles: bool, channels_last: bool) -> None:
+    def __init__(self, fabric: Fabric, *, compiles: bool, channels_last: bool, turns: int) -> None:
         self.fabric, self.compiles, self.channels_last = fabric, compiles, channels_last
+        self.timer = Timer(turns, fabric.is_global_zero)
 
     def prepared(self, network: nn.Module) -> nn.Module:
         if self.channels_last:
@@ -56,7 +57,7 @@ class Peer:
             for rows in torch.randperm(len(data), device=data.device).split(schedule.batch_size):
                 yield data[rows], target[rows]
 
-        return time_steps(step, batches, schedule.epochs, Tensor.item)
+        return self.timer.time_steps(step, batches, schedule.epochs, Tensor.item)
 
     def run_supervised(self, name: str) -> tuple[nn.Module, dict[str, float]]:
         model = self.set_up(WithLoss(WORKLOADS[name].network()))
@@ -83,7 +84,7 @@ class Peer:
         policy = self.prepared(control.small_policy().to(device))
         observations = list(torch.randn(schedule.samples_per_rank, 1, OBSERVATIONS))
         with torch.inference_mode(), self.fabric.autocast():
-            return policy, time_steps(
+            return policy, self.timer.time_steps(
                 lambda x: policy(x.to(device)).cpu(), lambda: observations, schedule.epochs, lambda y: float(y.sum())
             )
 
@@ -124,6 +125,7 @@ def main() -> None:
     parser.add_argument("--compile", action="store_true", help='use torch.compile; on CUDA, with "reduce-overhead"')
     parser.add_argument("--channels-last", action="store_true", help="for the convolutional workloads")
     parser.add_argument("--fsdp2", action="store_true", help="shard each of the gpt workload's blocks")
+    parser.add_argument("--turns", type=int, default=0, help="for turns.py")
     args = parser.parse_args()
 
     fabric = Fabric(
@@ -134,7 +136,7 @@ def main() -> None:
         precision=args.precision,
     )
     fabric.launch()
-    peer = Peer(fabric, compiles=args.compile, channels_last=args.channels_last)
+    peer = Peer(fabric, compiles=args.compile, channels_last=args.channels_last, turns=args.turns)
     for name in args.workloads:
         result = {"workload": name, **peer.run(name)}
         if fabric.is_global_zero:

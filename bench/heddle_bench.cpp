@@ -42,12 +42,20 @@ double unix_time() {
   return std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count();
 }
 
-/// Prints the milliseconds per step of a short turn and stops the process, again and again until it is killed.
-[[noreturn]] void take_turns(const std::function<double()>& time_epoch) {
-  while (true) {
-    const double start = unix_time();
+/// How long to time a workload.
+struct Schedule {
+  int epochs;
+  /// If not 0, it runs this many turns of a quarter of the epochs each, after one that warms up. turns.py leads them.
+  int turns = 0;
+  bool is_first_rank = true;
+};
+
+/// After each turn, prints its fastest epoch's milliseconds per step, and stops the process.
+void take_turns(const Schedule& schedule, const std::function<double()>& time_epoch) {
+  for (int turn = 0; turn <= schedule.turns; ++turn) {
     double ms_per_step = time_epoch();
-    while (unix_time() < start + 0.1) ms_per_step = std::min(ms_per_step, time_epoch());
+    for (int epoch = 1; epoch < schedule.epochs / 4; ++epoch) ms_per_step = std::min(ms_per_step, time_epoch());
+    if (!schedule.is_first_rank) continue;
     std::cout << ms_per_step << std::endl;
     std::raise(SIGSTOP);
   }
@@ -67,9 +75,9 @@ auto step_of(Model& model, torch::optim::Optimizer& optimizer, Backward backward
 }
 
 /// A step is all that the loop does: load a batch, forward, backward, reduce and update. Its time is the median over
-/// the second half of the epochs, as the first warms up. With no number of epochs, it takes turns.
+/// the second half of the epochs, as the first warms up.
 template <class Batches>
-Result time_steps(const std::vector<torch::Tensor>& parameters, Batches& batches, std::optional<int> epochs,
+Result time_steps(const std::vector<torch::Tensor>& parameters, Batches& batches, const Schedule& schedule,
                   const Step& step) {
   Result result;
   const auto time_epoch = [&] {
@@ -85,11 +93,13 @@ Result time_steps(const std::vector<torch::Tensor>& parameters, Batches& batches
     if (!std::isfinite(loss.sum().item<double>())) throw std::runtime_error("the loss is not finite");
     return std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - start).count() / steps;
   };
-  if (!epochs) take_turns(time_epoch);
-  std::vector<double> ms_per_step(*epochs);
-  std::ranges::generate(ms_per_step, time_epoch);
-
-  result.ms_per_step = torch::tensor(ms_per_step, torch::kFloat64).slice(0, *epochs / 2).quantile(0.5).item<double>();
+  if (schedule.turns > 0) {
+    take_turns(schedule, time_epoch);
+  } else {
+    std::vector<double> times(schedule.epochs);
+    std::ranges::generate(times, time_epoch);
+    result.ms_per_step = torch::tensor(times, torch::kFloat64).slice(0, schedule.epochs / 2).quantile(0.5).item<double>();
+  }
   result.peak_rss_mb = peak_rss_mb();
   for (const auto& parameter : parameters) result.parameters += parameter.numel();
   return result;
@@ -103,11 +113,11 @@ Samples make_samples(const Workload& workload, int ranks) {
 
 auto row_by_row(const Samples& samples) { return RowDataset(samples).map(torch::data::transforms::Stack<>()); }
 
-Result run_plain(const Workload& workload, bool takes_turns) {
+Result run_plain(const Workload& workload, int turns) {
   auto loader = torch::data::make_data_loader(row_by_row(make_samples(workload, 1)), workload.batch_size);
   const auto run = [&](auto model) {
     torch::optim::Adam optimizer(model->parameters(), kLearningRate);
-    return time_steps(model->parameters(), *loader, takes_turns ? std::nullopt : std::optional(workload.epochs),
+    return time_steps(model->parameters(), *loader, {workload.epochs, turns},
                       step_of(model, optimizer, [](const auto& loss) { loss.backward(); }));
   };
   return std::visit(run, workload.network());
@@ -118,13 +128,13 @@ struct Trial {
   heddle::Fabric& fabric;
   bool by_rows = false;
   bool compiles = false;
-  bool takes_turns = false;
+  int turns = 0;
   bool counts_flops = false;
 
   template <class Batches>
   Result run(const std::vector<torch::Tensor>& parameters, Batches& batches, int epochs, const Step& step) const {
     if (counts_flops) return {.flops = heddle::count_flops([&] { step(*batches.begin()); })};
-    Result result = time_steps(parameters, batches, takes_turns ? std::nullopt : std::optional(epochs), step);
+    Result result = time_steps(parameters, batches, {epochs, turns, fabric.is_global_zero()}, step);
     result.peak_rss_mb = fabric.all_reduce(result.peak_rss_mb, heddle::Reduce::kMax);
     return result;
   }
@@ -192,7 +202,7 @@ int main(int argc, char** argv) try {
   bool by_rows = false;
   bool compiles = false;
   bool counts_flops = false;
-  bool takes_turns = false;
+  int turns = 0;
   heddle::Options options;
   CLI::App app("Times training steps and prints a line of JSON per workload.");
   examples::add_launch_flags(app, options);
@@ -202,20 +212,19 @@ int main(int argc, char** argv) try {
   app.add_flag("--by-rows", by_rows, "Stack each batch from its samples, as the plain loop does");
   app.add_flag("--compile", compiles, "Run the step through fabric.compile")->excludes("--plain");
   app.add_flag("--flops", counts_flops, "Only print the arithmetic of one step, a number per line");
-  app.add_flag("--turns", takes_turns, "For tuning.py: print a time and stop with SIGSTOP, without end")
-      ->excludes("--devices");
+  app.add_option("--turns", turns, "For turns.py: print a time and stop with SIGSTOP, so many times and once more");
   app.set_version_flag("--libtorch-version", TORCH_VERSION);
   CLI11_PARSE(app, argc, argv);
 
   if (plain) {
     for (const auto& name : names) {
       if (!workloads.contains(name)) throw std::runtime_error(name + " has no plain loop");
-      bench::print(std::cout, name, 1, bench::run_plain(workloads.at(name), takes_turns));
+      bench::print(std::cout, name, 1, bench::run_plain(workloads.at(name), turns));
     }
     return 0;
   }
   auto fabric = heddle::launch(options);
-  const bench::Trial trial{fabric, by_rows, compiles, takes_turns, counts_flops};
+  const bench::Trial trial{fabric, by_rows, compiles, turns, counts_flops};
   for (const auto& name : names) {
     const bench::Result result = name == "sac"      ? bench::run_sac(trial)
                                  : name == "policy" ? bench::run_policy(trial)

@@ -14,7 +14,7 @@ import numpy as np
 import optax
 from jax import Array
 from jax_models import Model, Weights
-from timing import ACTIONS, CONTEXT, ITEMS, LEARNING_RATE, OBSERVATIONS, SCHEDULES, VOCABULARY, peak_rss_mb, time_steps
+from timing import ACTIONS, CONTEXT, ITEMS, LEARNING_RATE, OBSERVATIONS, SCHEDULES, VOCABULARY, Timer, peak_rss_mb
 
 random = np.random.default_rng(0)
 adam = optax.adam(LEARNING_RATE)
@@ -49,7 +49,7 @@ def descend(loss_of: Callable[[list[Array]], Array], learner: tuple[list[Array],
     return loss, (optax.apply_updates(weights, changes), moments)
 
 
-def time_training(name: str, update: Callable[..., tuple[Array, Any]], state: Any, *columns: Any) -> dict[str, float]:
+def time_training(timer: Timer, name: str, update: Callable[..., tuple[Array, Any]], state: Any, *columns: Any) -> dict[str, float]:
     jitted = jax.jit(update, donate_argnums=0)
 
     def step(rows: Any) -> Array:
@@ -60,12 +60,12 @@ def time_training(name: str, update: Callable[..., tuple[Array, Any]], state: An
     def batches() -> Iterator[Any]:
         return iter(random.permutation(len(columns[0])).reshape(-1, SCHEDULES[name].batch_size))
 
-    return time_steps(
+    return timer.time_steps(
         step, batches, SCHEDULES[name].epochs, lambda loss: float(jax.block_until_ready((loss, state))[0])
     )
 
 
-def run_supervised(name: str) -> tuple[list[Array], dict[str, float]]:
+def run_supervised(timer: Timer, name: str) -> tuple[list[Array], dict[str, float]]:
     model, shape, limit, label_shape, classes = SUPERVISED[name]
     count = SCHEDULES[name].samples_per_rank
     data, labels = draw([count, *shape], limit), draw([count, *label_shape], classes)
@@ -76,7 +76,7 @@ def run_supervised(name: str) -> tuple[list[Array], dict[str, float]]:
             lambda own: optax.softmax_cross_entropy_with_integer_labels(model(Weights(own), x), y).mean(), learner
         )
 
-    return weights, time_training(name, update, (weights, adam.init(weights)), data, labels)
+    return weights, time_training(timer, name, update, (weights, adam.init(weights)), data, labels)
 
 
 def soft_value(actor: list[Array], critics: list[Array], observation: Array, noise: Array) -> Array:
@@ -99,7 +99,7 @@ def update_sac(state: Any, data: Array, outcome: Array) -> tuple[Array, Any]:
     return loss, (actor, critics, optax.incremental_update(critics[0], targets, 0.005), key)
 
 
-def run_sac() -> tuple[list[Array], dict[str, float]]:
+def run_sac(timer: Timer) -> tuple[list[Array], dict[str, float]]:
     count = SCHEDULES["sac"].samples_per_rank
     data, outcomes = draw([count, OBSERVATIONS + ACTIONS]), random.random([count, OBSERVATIONS + 2], np.float32)
     actor, critics = first_weights(models.actor, data[:, :OBSERVATIONS]), first_weights(models.twin_critics, data)
@@ -109,25 +109,27 @@ def run_sac() -> tuple[list[Array], dict[str, float]]:
         [jnp.copy(each) for each in critics],
         jax.random.PRNGKey(0),
     )
-    return actor + critics, time_training("sac", update_sac, state, data, outcomes)
+    return actor + critics, time_training(timer, "sac", update_sac, state, data, outcomes)
 
 
-def run_policy() -> tuple[list[Array], dict[str, float]]:
+def run_policy(timer: Timer) -> tuple[list[Array], dict[str, float]]:
     schedule = SCHEDULES["policy"]
     observations = list(draw([schedule.samples_per_rank, 1, OBSERVATIONS]))
     weights = first_weights(models.small_policy, observations[0])
     act = jax.jit(lambda own, x: models.small_policy(Weights(own), x))
-    return weights, time_steps(lambda x: np.asarray(act(weights, x)), lambda: observations, schedule.epochs, np.sum)
+    return weights, timer.time_steps(lambda x: np.asarray(act(weights, x)), lambda: observations, schedule.epochs, np.sum)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="+", choices=[*SUPERVISED, "sac", "policy"], help="run in this order")
     parser.add_argument("--inline", action="store_true", help="run on the calling thread, which suits small steps")
+    parser.add_argument("--turns", type=int, default=0, help="for turns.py")
     args = parser.parse_args()
+    timer = Timer(args.turns)
     jax.config.update("jax_cpu_enable_async_dispatch", not args.inline)
     for name in args.workloads:
-        weights, times = run_sac() if name == "sac" else run_policy() if name == "policy" else run_supervised(name)
+        weights, times = run_sac(timer) if name == "sac" else run_policy(timer) if name == "policy" else run_supervised(timer, name)
         sizes = {"ranks": 1, "threads": len(os.sched_getaffinity(0)), "parameters": sum(each.size for each in weights)}
         print(json.dumps({"workload": name, **sizes, **times, "peak_rss_mb": peak_rss_mb()}), flush=True)
 

@@ -23,6 +23,9 @@ class Contender:
     # The workloads that it runs, if not all.
     only: Collection[str] | None = None
 
+    def runs(self, workload: str) -> bool:
+        return self.only is None or workload in self.only
+
 
 @dataclass(frozen=True)
 class Sample:
@@ -50,11 +53,14 @@ def output_of(command: Sequence[str]) -> str:
 
 
 def run_once(contender: Contender, workloads: Sequence[str]) -> list[Sample]:
-    workloads = [name for name in workloads if contender.only is None or name in contender.only]
+    workloads = [name for name in workloads if contender.runs(name)]
     if not workloads:
         return []
     started_at = time.time()
-    output = output_of([*contender.command, *workloads])
+    return samples_in(output_of([*contender.command, *workloads]), contender, workloads, started_at)
+
+
+def samples_in(output: str, contender: Contender, workloads: Sequence[str], started_at: float) -> list[Sample]:
     samples = []
     for line in output.splitlines():
         if line.startswith("{"):  # Gloo also writes to stdout.

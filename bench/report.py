@@ -63,22 +63,19 @@ def summarize(values: Sequence[float]) -> str:
     return text if len(values) == 1 else f"{text} ±{(max(values) - min(values)) / 2 / median:.0%}"
 
 
-def medians_of(row: Row) -> dict[str, float]:
-    return {name: statistics.median(values) for name, values in row.values.items()}
-
-
-def best_peer(medians: dict[str, float]) -> float:
-    return min(medians[name] for name in PEERS if name in medians)
+def gain(row: Row, contender: str) -> float:
+    """Over the best peer. The values of one round or turn are compared, as they come from the same minute."""
+    best = min((row.values[name] for name in PEERS if name in row.values), key=statistics.median)
+    return statistics.median(theirs / own for theirs, own in zip(best, row.values[contender], strict=True))
 
 
 def cells(row: Row) -> dict[str, str]:
     """The row's text, by column heading."""
-    medians = medians_of(row)
     columns = {"": row.label} | {name: summarize(values) for name, values in row.values.items()}
     if row.floor is not None:
         columns["Floor"] = summarize([row.floor])
-    ratio = best_peer(medians) / medians[COMPILED]
-    columns["As written"] = f"{best_peer(medians) / medians[HEDDLE]:.2f}x"
+    ratio = gain(row, COMPILED)
+    columns["As written"] = f"{gain(row, HEDDLE):.2f}x"
     columns["Compiled"] = f"{ratio:.2f}x"
     if row.target is not None:
         columns["Target"] = f"{row.target:g}x, {'met' if ratio >= row.target else '**missed**'}"
@@ -114,15 +111,13 @@ def step_time_table(samples: Sequence[Sample], setting: str, ranks: int, floors:
 
 
 def start_up_table(samples: Sequence[Sample], setting: str, ranks: int) -> str:
-    """Uses the workload that each process ran first: the later ones start late and inherit its peak."""
     workload = samples[0].workload
-    first = [s for s in samples if s.workload == workload and s.contender not in (TORCH_COMPILE, JAX_INLINE)]
     # The targets are about the frameworks' own cost, which only the smallest workload isolates.
     time_target = START_UP_TARGETS.get((setting, ranks)) if workload == "iris" else None
     memory_target = MEMORY_TARGETS.get((setting, ranks)) if workload == "iris" else None
     rows = [
-        make_row("Process start to first step, s", first, lambda s: s.seconds_to_first_step, time_target),
-        make_row("Peak RSS of the largest rank, MB", first, lambda s: s.peak_rss_mb, memory_target),
+        make_row("Process start to first step, s", samples, lambda s: s.seconds_to_first_step, time_target),
+        make_row("Peak RSS of the largest rank, MB", samples, lambda s: s.peak_rss_mb, memory_target),
     ]
     return table(f"Start-up and memory: {workload} on {ranks} rank(s)", rows)
 
@@ -131,10 +126,9 @@ def by_ranks(samples: Sequence[Sample]) -> dict[int, list[Sample]]:
     return {ranks: [s for s in samples if s.ranks == ranks] for ranks in sorted({s.ranks for s in samples})}
 
 
-def tables(samples: Sequence[Sample], setting: str, floors: dict[str, float]) -> list[str]:
+def tables(samples: Sequence[Sample], starts: Sequence[Sample], setting: str, floors: dict[str, float]) -> list[str]:
     """Step times for each number of ranks, then start-up and memory for each."""
-    groups = by_ranks(samples).items()
     return [
-        *(step_time_table(group, setting, ranks, floors) for ranks, group in groups),
-        *(start_up_table(group, setting, ranks) for ranks, group in groups),
+        *(step_time_table(group, setting, ranks, floors) for ranks, group in by_ranks(samples).items()),
+        *(start_up_table(group, setting, ranks) for ranks, group in by_ranks(starts).items()),
     ]

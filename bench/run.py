@@ -9,15 +9,17 @@ import os
 import platform
 import re
 import sys
+from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 
 import chart
 import report
-from measure import BenchError, Contender, output_of, run_rounds
+from measure import BenchError, Contender, Sample, check_same_models, output_of, run_rounds, samples_in
 from timing import SCHEDULES
+from turns import Player, take_turns
 
-# Smallest first: a process runs them in this order, and the first one gives its start-up time and memory.
+# Smallest first, as the first gives the start-up time and memory.
 SUPERVISED = ["iris", "mlp", "gpt", "resnet50", "gru", "convnet", "embeddings"]
 TRAINED = [*SUPERVISED, "sac"]
 WORKLOADS = [*TRAINED, "policy"]
@@ -40,7 +42,8 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS, help="default: all")
     parser.add_argument("--ranks", nargs="+", type=positive, default=[1, 2], help="default: 1 2")
     parser.add_argument("--precision", default=FP32, help=f"default: {FP32}, the only one with a plain loop")
-    parser.add_argument("--rounds", type=positive, default=3, help="default: 3")
+    parser.add_argument("--rounds", type=positive, default=3, help="for start-up and memory; default: 3")
+    parser.add_argument("--turns", type=positive, default=11, help="for the time of a step; default: 11")
     parser.add_argument("--chart", type=Path, help="the SVG file to draw; default: beside the binary")
     return parser.parse_args()
 
@@ -107,6 +110,21 @@ def contenders(binary: Path, accelerator: str, ranks: int, precision: str, jax: 
     return field
 
 
+def run_in_turns(field: list[Contender], workload: str, turns: int) -> list[Sample]:
+    """A sample for each turn of each contender. Only its time per step counts."""
+    playing = {each.name: each for each in field if each.runs(workload)}
+    ends: dict[str, Sample] = {}
+
+    def finish(name: str, player: Player) -> None:
+        (ends[name],) = samples_in(player.finish(), playing[name], [workload], 0)
+
+    print(f"{workload}, {field[0].ranks} rank(s)", file=sys.stderr)
+    commands = {name: [*each.command, f"--turns={turns}", workload] for name, each in playing.items()}
+    times = take_turns(commands, turns, finish) if commands else {}
+    check_same_models(list(ends.values()))
+    return [replace(ends[name], ms_per_step=time) for name, own in times.items() for time in own]
+
+
 def arithmetic_floors(binary: Path, workloads: list[str], precision: str) -> tuple[float, dict[str, float]]:
     """The GFLOP/s of a large product on all cores, and the milliseconds of one rank's step at that rate."""
     command = ["env", f"HEDDLE_PRECISION={precision}", str(binary.with_name("machine_bench"))]
@@ -122,24 +140,26 @@ def main() -> None:
     if args.jax is not None:
         versions += ", JAX " + output_of([str(args.jax), "-c", "import jax; print(jax.__version__)"]).strip()
 
-    field = [
-        each
-        for ranks in sorted(set(args.ranks))
-        for each in contenders(binary, args.accelerator, ranks, args.precision, args.jax)
-    ]
     workloads = [name for name in WORKLOADS if name in args.workloads]
-    samples = run_rounds(field, workloads, args.rounds)
+    starts: list[Sample] = []
+    samples: list[Sample] = []
+    for ranks in sorted(set(args.ranks)):
+        field = contenders(binary, args.accelerator, ranks, args.precision, args.jax)
+        starting = [each for each in field if each.name not in (report.TORCH_COMPILE, report.JAX_INLINE)]
+        starts += run_rounds(starting, workloads[:1], args.rounds)
+        samples += [sample for name in workloads for sample in run_in_turns(field, name, args.turns)]
 
     setting = f"{describe_machine()}; {versions}; {args.accelerator}, {args.precision}."
     heading = (
-        f"{setting}\nMedians of {args.rounds} interleaved round(s), ± half their range. Ratios are to the best peer."
+        f"{setting}\nMedians of {args.turns} turn(s), or of {args.rounds} round(s) for start-up, ± half their range. "
+        "A ratio is the median of the turns' ratios to the best peer."
     )
     floors: dict[str, float] = {}
     # machine_bench multiplies fp32 matrices, under autocast if the precision has it.
     if args.accelerator == "cpu" and (args.precision == FP32 or args.precision.endswith("-mixed")):
         gflops, floors = arithmetic_floors(binary, workloads, args.precision)
         heading += f"\nThe floor is a step's arithmetic at {gflops:.0f} GFLOP/s, the rate of a large matrix product."
-    print(heading, *report.tables(samples, f"{args.accelerator} {args.precision}", floors), sep="\n\n")
+    print(heading, *report.tables(samples, starts, f"{args.accelerator} {args.precision}", floors), sep="\n\n")
 
     path = args.chart or binary.with_name("benchmark.svg")
     path.write_text(chart.draw(samples, setting), encoding="utf-8")

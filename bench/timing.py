@@ -1,6 +1,7 @@
 """How the Python peers time a workload, which is how heddle_bench does."""
 
 import math
+import signal
 import statistics
 import time
 from collections.abc import Callable, Iterable
@@ -45,20 +46,40 @@ def peak_rss_mb(process: int | str = "self") -> float:
     return int(words[words.index("VmHWM:") + 1]) * 1024 / 1e6
 
 
-def time_steps(
-    step: Callable[[Any], Any], batches: Callable[[], Iterable[Any]], epochs: int, finish: Callable[[Any], float]
-) -> dict[str, float]:
-    """The median over the second half of the epochs. `finish` waits for a step, and makes a number of its result."""
-    first_step_at = 0.0
-    ms_per_step = []
-    for _ in range(epochs):
-        start = time.perf_counter()
-        steps = 0
-        for batch in batches():
-            result = step(batch)
-            first_step_at = first_step_at or time.time()
-            steps += 1
-        if not math.isfinite(finish(result)):
-            raise RuntimeError("the loss is not finite")
-        ms_per_step.append(1000 * (time.perf_counter() - start) / steps)
-    return {"ms_per_step": statistics.median(ms_per_step[epochs // 2 :]), "first_step_at": first_step_at}
+@dataclass(frozen=True)
+class Timer:
+    # If not 0, it runs this many turns of a quarter of the epochs each, after one that warms up. turns.py leads them.
+    turns: int = 0
+    is_first_rank: bool = True
+
+    def time_steps(
+        self,
+        step: Callable[[Any], Any],
+        batches: Callable[[], Iterable[Any]],
+        epochs: int,
+        finish: Callable[[Any], float],
+    ) -> dict[str, float]:
+        """The median over the second half of the epochs. `finish` waits for a step, and makes its result a number."""
+        first_step_at = 0.0
+
+        def time_epoch() -> float:
+            nonlocal first_step_at
+            start = time.perf_counter()
+            steps = 0
+            for batch in batches():
+                result = step(batch)
+                first_step_at = first_step_at or time.time()
+                steps += 1
+            if not math.isfinite(finish(result)):
+                raise RuntimeError("the loss is not finite")
+            return 1000 * (time.perf_counter() - start) / steps
+
+        if self.turns == 0:
+            ms_per_step = statistics.median([time_epoch() for _ in range(epochs)][epochs // 2 :])
+        else:
+            for _ in range(self.turns + 1):
+                ms_per_step = min(time_epoch() for _ in range(max(epochs // 4, 1)))
+                if self.is_first_rank:
+                    print(ms_per_step, flush=True)
+                    signal.raise_signal(signal.SIGSTOP)
+        return {"ms_per_step": ms_per_step, "first_step_at": first_step_at}

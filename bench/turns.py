@@ -1,46 +1,77 @@
 """Times processes in short turns, so that a machine whose speed drifts treats them all alike."""
 
+import contextlib
 import os
 import random
+import shlex
 import signal
 import subprocess
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Iterator
 
 from measure import BenchError
 
 
-def time_of_turn(process: subprocess.Popen[str]) -> float:
-    assert process.stdout is not None
-    line = process.stdout.readline()
-    if not line:
-        raise BenchError(f"{process.args!r} ended with status {process.wait()}")
-    os.waitpid(process.pid, os.WUNTRACED)
-    return float(line)
+class Player:
+    """A command that prints a time and stops itself, whenever it is started or continued. Its ranks stop with it."""
+
+    def __init__(self, command: list[str], errors: int) -> None:
+        self.command, self.errors = command, errors
+        # A group, and not a session: the kernel ends a stopped group whose parent has gone.
+        self.process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=errors, text=True, preexec_fn=os.setpgrp)
+
+    def failure(self) -> BenchError:
+        status = self.process.wait()
+        errors = os.pread(self.errors, os.fstat(self.errors).st_size, 0).decode(errors="replace")
+        return BenchError(f"{shlex.join(self.command)} ended with status {status}:\n{errors}")
+
+    def turn(self) -> float:
+        assert self.process.stdout is not None
+        os.killpg(self.process.pid, signal.SIGCONT)
+        time = next((line for line in self.process.stdout if line[0].isdigit()), None)  # Gloo also writes to stdout.
+        if time is None:
+            raise self.failure()
+        os.waitpid(self.process.pid, os.WUNTRACED)
+        os.killpg(self.process.pid, signal.SIGSTOP)
+        return float(time)
+
+    def finish(self) -> str:
+        """What it prints after its last turn."""
+        assert self.process.stdout is not None
+        os.killpg(self.process.pid, signal.SIGCONT)
+        output = self.process.stdout.read()
+        if self.process.wait() != 0:
+            raise self.failure()
+        return output
+
+
+@contextlib.contextmanager
+def playing(command: list[str]) -> Iterator[Player]:
+    with tempfile.TemporaryFile() as errors:
+        player = Player(command, errors.fileno())
+        try:
+            yield player
+        finally:
+            if player.process.returncode is None:
+                os.killpg(player.process.pid, signal.SIGKILL)
+                player.process.wait()
 
 
 def take_turns(
-    commands: dict[str, list[str]], turns: int, at_end: Callable[[str, int], None] | None = None
+    commands: dict[str, list[str]], turns: int, at_end: Callable[[str, Player], None] | None = None
 ) -> dict[str, list[float]]:
-    """Each command must print a time and stop itself, whenever it is started or continued. Its first turn warms up.
-
-    `at_end` is given each command's name and process id after the last turn.
-    """
-    processes: dict[str, subprocess.Popen[str]] = {}
+    """Each command's times, after a first turn that warms up. `at_end` is given each after the last turn."""
+    players: dict[str, Player] = {}
     times: dict[str, list[float]] = {name: [] for name in commands}
     order = random.Random(0)
-    try:
+    with contextlib.ExitStack() as stack:
         for name, command in commands.items():
-            processes[name] = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
-            time_of_turn(processes[name])
+            players[name] = stack.enter_context(playing(command))
+            players[name].turn()
         for _ in range(turns):
             for name in order.sample(list(commands), len(commands)):
-                os.kill(processes[name].pid, signal.SIGCONT)
-                times[name].append(time_of_turn(processes[name]))
+                times[name].append(players[name].turn())
         if at_end:
-            for name, process in processes.items():
-                at_end(name, process.pid)
-    finally:
-        for process in processes.values():
-            process.kill()
-            process.wait()
+            for name, player in players.items():
+                at_end(name, player)
     return times

@@ -33,7 +33,7 @@ bench_on_gpu() {
   for workload in ${python:+mlp sac iris gpt resnet50}; do
     PYTHONPATH=${PYTHONPATH:+$PYTHONPATH:}$offline_dir/python before $deadline "$workload" "$python" \
       "$root/bench/run.py" --binary "$build_dir/bin/heddle_bench" --accelerator cuda --ranks 1 --rounds 1 \
-      --workloads "$workload" || status=1
+      --turns 3 --workloads "$workload" || status=1
   done
   return "$status"
 }
