@@ -98,7 +98,8 @@ Result time_steps(const std::vector<torch::Tensor>& parameters, Batches& batches
   } else {
     std::vector<double> times(schedule.epochs);
     std::ranges::generate(times, time_epoch);
-    result.ms_per_step = torch::tensor(times, torch::kFloat64).slice(0, schedule.epochs / 2).quantile(0.5).item<double>();
+    result.ms_per_step =
+        torch::tensor(times, torch::kFloat64).slice(0, schedule.epochs / 2).quantile(0.5).item<double>();
   }
   result.peak_rss_mb = peak_rss_mb();
   for (const auto& parameter : parameters) result.parameters += parameter.numel();

@@ -49,7 +49,9 @@ def descend(loss_of: Callable[[list[Array]], Array], learner: tuple[list[Array],
     return loss, (optax.apply_updates(weights, changes), moments)
 
 
-def time_training(timer: Timer, name: str, update: Callable[..., tuple[Array, Any]], state: Any, *columns: Any) -> dict[str, float]:
+def time_training(
+    timer: Timer, name: str, update: Callable[..., tuple[Array, Any]], state: Any, *columns: Any
+) -> dict[str, float]:
     jitted = jax.jit(update, donate_argnums=0)
 
     def step(rows: Any) -> Array:
@@ -117,7 +119,9 @@ def run_policy(timer: Timer) -> tuple[list[Array], dict[str, float]]:
     observations = list(draw([schedule.samples_per_rank, 1, OBSERVATIONS]))
     weights = first_weights(models.small_policy, observations[0])
     act = jax.jit(lambda own, x: models.small_policy(Weights(own), x))
-    return weights, timer.time_steps(lambda x: np.asarray(act(weights, x)), lambda: observations, schedule.epochs, np.sum)
+    return weights, timer.time_steps(
+        lambda x: np.asarray(act(weights, x)), lambda: observations, schedule.epochs, np.sum
+    )
 
 
 def main() -> None:
@@ -129,7 +133,9 @@ def main() -> None:
     timer = Timer(args.turns)
     jax.config.update("jax_cpu_enable_async_dispatch", not args.inline)
     for name in args.workloads:
-        weights, times = run_sac(timer) if name == "sac" else run_policy(timer) if name == "policy" else run_supervised(timer, name)
+        weights, times = (
+            run_sac(timer) if name == "sac" else run_policy(timer) if name == "policy" else run_supervised(timer, name)
+        )
         sizes = {"ranks": 1, "threads": len(os.sched_getaffinity(0)), "parameters": sum(each.size for each in weights)}
         print(json.dumps({"workload": name, **sizes, **times, "peak_rss_mb": peak_rss_mb()}), flush=True)
 

@@ -27,7 +27,9 @@ def step_table(heddle: list[str], arguments: argparse.Namespace) -> str:
         f"{PEER} and torch.compile": [*peer, "--compile"],
     }
     peaks: dict[str, float] = {}
-    times = take_turns(commands, arguments.turns, lambda name, player: peaks.update({name: peak_rss_mb(player.process.pid)}))
+    times = take_turns(
+        commands, arguments.turns, lambda name, player: peaks.update({name: peak_rss_mb(player.process.pid)})
+    )
     rows = [
         {
             "": name,

@@ -31,7 +31,9 @@ def ratios_table(title: str, commands: dict[str, list[str]], workloads: list[str
     """Each command's time over the first's."""
     body = []
     for workload in workloads:
-        times = take_turns({name: [*command, f"--turns={turns}", workload] for name, command in commands.items()}, turns)
+        times = take_turns(
+            {name: [*command, f"--turns={turns}", workload] for name, command in commands.items()}, turns
+        )
         own = times.pop(next(iter(commands)))
         ratios = {name: statistics.median(map(operator.truediv, each, own)) for name, each in times.items()}
         body.append({"": workload} | {name: f"{ratio:.2f}x" for name, ratio in ratios.items()})

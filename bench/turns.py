@@ -18,7 +18,9 @@ class Player:
     def __init__(self, command: list[str], errors: int) -> None:
         self.command, self.errors = command, errors
         # A group, and not a session: the kernel ends a stopped group whose parent has gone.
-        self.process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=errors, text=True, preexec_fn=os.setpgrp)
+        self.process = subprocess.Popen(
+            command, stdout=subprocess.PIPE, stderr=errors, text=True, preexec_fn=os.setpgrp
+        )
 
     def failure(self) -> BenchError:
         status = self.process.wait()
