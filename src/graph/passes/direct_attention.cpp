@@ -14,8 +14,7 @@ bool lower_attention(Rewriter& out, const Node& node, const Usages& /*usages*/) 
   // In the kernel's order, in which what it writes comes last.
   std::vector<Operand> reads = {operand("query"), operand("key"), operand("value"), operand("attn_mask")};
   if (is_backward) reads.insert(reads.end(), {operand("logsumexp"), operand("out"), operand("grad_out")});
-  std::vector<Operand> writes;
-  for (const ValueId result : node.results) writes.push_back({result});
+  std::vector<Operand> writes = results_of(node);
   if (!is_backward) std::swap(writes[0], writes[1]);
   const auto shape =
       Attention::of(out.layout_of(reads[0]).sizes, out.layout_of(reads[1]).sizes, out.layout_of(reads[2]).sizes,

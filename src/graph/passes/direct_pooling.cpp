@@ -15,8 +15,7 @@ bool lower_max_pool(Rewriter& out, const Node& node, const Usages& /*usages*/) {
   const std::size_t input = is_backward ? 1 : 0;
   const std::vector<Operand> reads =
       is_backward ? std::vector{operand_at(node, 0), operand_at(node, 7)} : std::vector{operand_at(node, 0)};
-  std::vector<Operand> writes;
-  for (const ValueId result : node.results) writes.push_back({result});
+  std::vector<Operand> writes = results_of(node);
   const auto suits = [&](const Operand& operand) {
     if (operand.value == kNoValue) return false;
     const Layout layout = out.layout_of(operand);

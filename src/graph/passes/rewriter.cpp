@@ -17,6 +17,13 @@ Operand operand_at(const Node& node, std::size_t position) {
   return argument.kind == Argument::Kind::kTensor ? argument.operands[0] : Operand();
 }
 
+std::vector<Operand> results_of(const Node& node) {
+  std::vector<Operand> operands;
+  operands.reserve(node.results.size());
+  for (const ValueId result : node.results) operands.push_back({result});
+  return operands;
+}
+
 Argument tensor_argument(Operand operand, bool is_written) {
   return {Argument::Kind::kTensor, {}, {std::move(operand)}, is_written};
 }
@@ -86,10 +93,7 @@ void Rewriter::launch(Kernel kernel, std::vector<Operand> reads, std::vector<Ope
 void Rewriter::replace(const Node& node, Kernel kernel) {
   std::vector<Operand> reads;
   for_each_operand(node, [&](const Operand& operand) { reads.push_back(operand); });
-  std::vector<Operand> writes;
-  writes.reserve(node.results.size());
-  for (const ValueId result : node.results) writes.push_back({result});
-  launch(std::move(kernel), std::move(reads), std::move(writes), node.results);
+  launch(std::move(kernel), std::move(reads), results_of(node), node.results);
 }
 
 void Rewriter::allocate(ValueId value) { launch({"allocate", {}}, {}, {{value}}, {value}); }
