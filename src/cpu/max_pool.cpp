@@ -2,6 +2,7 @@
 
 #include "cpu/max_pool.h"
 
+#include <ATen/core/Tensor.h>
 #include <ATen/ops/max_pool2d_with_indices_ops.h>
 
 #include <algorithm>

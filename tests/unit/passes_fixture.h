@@ -5,6 +5,7 @@
 
 #include "cpu/product_block.h"
 #include "cpu/tunings.h"
+#include "support/job.h"
 #include "support/passes.h"
 #include "support/training.h"
 
