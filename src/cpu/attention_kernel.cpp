@@ -16,12 +16,10 @@ namespace heddle {
 namespace {
 
 constexpr std::int64_t kBlockQueries = 64;
-constexpr std::int64_t kFloatsInLine = 16;
 constexpr std::int64_t kLeastAttendedPerThread = 1 << 17;  // multiply-adds of one product
 
 using PerQuery = std::array<float, kBlockQueries>;
 
-FloatMatrix flipped(FloatMatrix matrix) { return {matrix.data, matrix.column_stride, matrix.row_stride}; }
 float* writable(FloatMatrix matrix) { return const_cast<float*>(matrix.data); }
 
 /// Some queries of one head, and the keys that any of them sees.
@@ -44,7 +42,7 @@ struct QueryBlock {
   /// The dot product of each key's row with each query's.
   void compare(Attention::Array of_keys, Attention::Array of_queries, float* to) const {
     multiply_on_this_thread(
-        {by_key(of_keys), flipped(by_query(of_queries)), {}, to, kBlockQueries, keys, queries, shape.features});
+        {by_key(of_keys), by_query(of_queries).transposed(), {}, to, kBlockQueries, keys, queries, shape.features});
   }
   /// For each query, the weighted sum of the keys' rows.
   void sum_keys(const float* weights, Attention::Array of_keys, Attention::Array to) const {
@@ -82,9 +80,9 @@ struct QueryBlock {
     }
     const FloatMatrix mask = by_query(Attention::kMask);
     // The mask is the other way round, so it is read a cache line of keys at a time.
-    for (std::int64_t start = 0; start < keys && mask.data != nullptr; start += kFloatsInLine) {
+    for (std::int64_t start = 0; start < keys && mask.data != nullptr; start += kLineFloats) {
       for (std::int64_t i = 0; i < queries; ++i) {
-        for (std::int64_t key = start; key < std::min(start + kFloatsInLine, keys); ++key)
+        for (std::int64_t key = start; key < std::min(start + kLineFloats, keys); ++key)
           scores[(key * kBlockQueries) + i] += mask.data[(i * mask.row_stride) + (key * mask.column_stride)];
       }
     }
@@ -95,11 +93,11 @@ struct QueryBlock {
     const FloatMatrix output = by_query(Attention::kOutput).from(query, 0);
     const FloatMatrix gradient = by_query(Attention::kOfOutput).from(query, 0);
     const bool is_adjacent = output.column_stride == 1 && gradient.column_stride == 1;
-    std::array<float, kFloatsInLine> sums = {};
+    std::array<float, kLineFloats> sums = {};
     std::int64_t i = 0;
-    for (; is_adjacent && i + kFloatsInLine <= shape.features; i += kFloatsInLine) {
+    for (; is_adjacent && i + kLineFloats <= shape.features; i += kLineFloats) {
 #pragma GCC unroll 1
-      for (std::int64_t lane = 0; lane < kFloatsInLine; ++lane)
+      for (std::int64_t lane = 0; lane < kLineFloats; ++lane)
         sums[lane] += output.data[i + lane] * gradient.data[i + lane];
     }
     float sum = std::accumulate(sums.begin(), sums.end(), 0.0F);

@@ -15,7 +15,6 @@ namespace {
 constexpr std::int64_t kWidth = ProductBlock::kMostColumns;
 constexpr std::int64_t kTileRows = ProductBlock::kTileRows;
 constexpr std::int64_t kSliceDepth = 128;  // a slice of the right matrix is then 32 KiB, and stays in L1
-constexpr int kLineFloats = 16;
 
 // A wide panel copies its left matrix a slice at a time, to where all columns find it in L2.
 constexpr std::int64_t kMostWideRows = 86 * kTileRows;
@@ -98,7 +97,7 @@ MatrixProduct transposed(MatrixProduct product) {
   std::swap(product.left, product.right);
   std::swap(product.rows, product.columns);
   for (FloatMatrix* each : {&product.left, &product.right, &product.addend, &product.epilogue.gate})
-    std::swap(each->row_stride, each->column_stride);
+    *each = each->transposed();
   return product;
 }
 

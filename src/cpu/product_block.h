@@ -7,6 +7,9 @@ namespace heddle {
 
 constexpr std::int64_t divide_up(std::int64_t value, std::int64_t divisor) { return (value + divisor - 1) / divisor; }
 
+/// In one line of the cache.
+inline constexpr int kLineFloats = 16;
+
 /// Strides are in elements.
 struct FloatMatrix {
   const float* data = nullptr;
@@ -17,6 +20,7 @@ struct FloatMatrix {
     if (data == nullptr) return *this;
     return {data + (row * row_stride) + (column * column_stride), row_stride, column_stride};
   }
+  [[nodiscard]] FloatMatrix transposed() const { return {data, column_stride, row_stride}; }
 };
 
 /// What becomes of a product's elements before they are stored.
