@@ -20,6 +20,14 @@ endforeach()
 
 # The hot loops that are Heddle's own. GCC vectorises them only at -O3.
 set(vectorise $<$<NOT:$<CONFIG:Debug>>:-O3>)
+if(CMAKE_CXX_COMPILER_ID MATCHES Clang)
+  # It warns of each loop that a sanitizer's checks keep from being vectorised.
+  list(APPEND vectorise -Wno-pass-failed)
+  if(NOT APPLE)
+    # With aliases, it leaves a constructor undefined if only a HEDDLE_VECTORISED function calls it.
+    list(APPEND vectorise -Xclang -mno-constructor-aliases)
+  endif()
+endif()
 heddle_unit(heddle loops comm/combine.cpp checkpoint/value_check.cpp PLAIN OPTIONS ${vectorise})
 # Without contraction, a result does not depend on the width of the vectors.
 set(exact ${vectorise} -fno-math-errno -fno-trapping-math -ffp-contract=off)
