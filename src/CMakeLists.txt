@@ -31,12 +31,12 @@ endif()
 heddle_unit(heddle loops comm/combine.cpp checkpoint/value_check.cpp PLAIN OPTIONS ${vectorise})
 # Without contraction, a result does not depend on the width of the vectors.
 set(exact ${vectorise} -fno-math-errno -fno-trapping-math -ffp-contract=off)
-heddle_unit(heddle kernels cpu/batch_norm.cpp cpu/max_pool.cpp cpu/patches.cpp PLAIN OPTIONS ${exact})
+heddle_unit(heddle kernels cpu/batch_norm.cpp cpu/max_pool_kernel.cpp cpu/patches.cpp PLAIN OPTIONS ${exact})
 heddle_unit(heddle arrays cpu/attention_kernel.cpp cpu/column_sums.cpp cpu/direct_convolution.cpp cpu/loop.cpp cpu/loop_worker.cpp
             cpu/matrix_product.cpp cpu/small_losses.cpp cpu/transpose.cpp cpu/winograd.cpp cpu/zeros.cpp
             optim/cpu_adam.cpp
             PLAIN OPTIONS ${exact})
-heddle_unit(heddle tiles cpu/product_block.cpp PLAIN OPTIONS ${vectorise} -ffp-contract=fast)
+heddle_unit(heddle tiles cpu/product_block.cpp cpu/sparse_product.cpp PLAIN OPTIONS ${vectorise} -ffp-contract=fast)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2 -mavx2)
 endif()

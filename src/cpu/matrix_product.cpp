@@ -7,6 +7,7 @@
 
 #include "compat/parallel.h"
 #include "cpu/scratch.h"
+#include "cpu/sparse_product.h"
 #include "cpu/vectorised.h"
 
 namespace heddle {
@@ -151,6 +152,13 @@ void multiply_wide(const MatrixProduct& panel) {
   }
 }
 
+/// Columns that fill no sparse tile go to dense ones.
+void multiply_sparse_and_rest(const MatrixProduct& panel) {
+  const std::int64_t whole = panel.columns / SparsePanel::kTileColumns * SparsePanel::kTileColumns;
+  if (whole > 0) multiply_sparse(part_from(panel, 0, 0, panel.rows, whole));
+  if (whole < panel.columns) multiply_on_this_thread(part_from(panel, 0, whole, panel.rows, panel.columns));
+}
+
 /// The size of the panels into which each of `count` results is cut.
 struct Cut {
   std::int64_t rows;
@@ -180,6 +188,17 @@ Cut wide_cut(std::int64_t count, std::int64_t rows, std::int64_t columns, std::i
   return {part_of(rows, down, kTileRows), part_of(columns, across, kWidth)};
 }
 
+/// Threads divide the columns if they can, since every band of rows packs the right matrix again.
+Cut sparse_cut(std::int64_t count, std::int64_t rows, std::int64_t columns, std::int64_t threads) {
+  constexpr std::int64_t kTile = SparsePanel::kTileColumns;
+  constexpr std::int64_t kMostColumns = 4 * kTile;  // every slice adds to the result, which so stays in L2
+  std::int64_t down = divide_up(rows, SparsePanel::kMostRows);
+  std::int64_t across = divide_up(columns, kMostColumns);
+  while (count * down * across % threads != 0 && count * down * across < 4 * threads)
+    ++(columns / (across + 1) >= kTile ? across : down);
+  return {part_of(rows, down, SparsePanel::kTileRows), part_of(columns, across, kTile)};
+}
+
 }  // namespace
 
 void multiply(std::int64_t count, c10::function_ref<MatrixProduct(std::int64_t)> product) {
@@ -193,14 +212,15 @@ void multiply(std::int64_t count, c10::function_ref<MatrixProduct(std::int64_t)>
   const std::int64_t threads = threads_for(count * size, kLeastMultipliedPerThread);
   const bool is_wide =
       size >= kLeastForWidePanels && any.rows > MatrixProduct::kFewRows && any.columns > 2 * kWidth && !any.is_packed;
-  const Cut cut = (is_wide ? wide_cut : narrow_cut)(count, any.rows, any.columns, threads);
+  const bool is_sparse = count == 1 && suits_sparse_panels(any);
+  const Cut cut = (is_sparse ? sparse_cut : is_wide ? wide_cut : narrow_cut)(count, any.rows, any.columns, threads);
   const std::int64_t across = divide_up(any.columns, cut.columns);
   const std::int64_t tasks = count * across * divide_up(any.rows, cut.rows);
   in_pieces(tasks, threads, 1, [&](std::int64_t first, std::int64_t end) {
     for (std::int64_t task = first; task < end; ++task) {
       const MatrixProduct panel = part_from(product(task / across % count), task / (count * across) * cut.rows,
                                             task % across * cut.columns, cut.rows, cut.columns);
-      is_wide ? multiply_wide(panel) : multiply_narrow(panel);
+      (is_sparse ? multiply_sparse_and_rest : is_wide ? multiply_wide : multiply_narrow)(panel);
     }
   });
 }

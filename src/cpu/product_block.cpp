@@ -181,12 +181,21 @@ HEDDLE_VECTORISED void pack_rows(FloatMatrix from, std::int64_t depth, std::int6
 
 }  // namespace
 
-void multiply_block(const ProductBlock& block) {
+int product_lanes() {
 #ifdef __x86_64__
   const int lanes = most_lanes.load(std::memory_order_relaxed);
-  if (lanes >= Avx512Tiles::kLanes && __builtin_cpu_supports("avx512f")) return multiply_in_tiles<Avx512Tiles>(block);
+  if (lanes >= Avx512Tiles::kLanes && __builtin_cpu_supports("avx512f")) return Avx512Tiles::kLanes;
   if (lanes >= Avx2Tiles::kLanes && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
-    return multiply_in_tiles<Avx2Tiles>(block);
+    return Avx2Tiles::kLanes;
+#endif
+  return BaselineTiles::kLanes;
+}
+
+void multiply_block(const ProductBlock& block) {
+#ifdef __x86_64__
+  const int lanes = product_lanes();
+  if (lanes == Avx512Tiles::kLanes) return multiply_in_tiles<Avx512Tiles>(block);
+  if (lanes == Avx2Tiles::kLanes) return multiply_in_tiles<Avx2Tiles>(block);
 #endif
   multiply_in_tiles<BaselineTiles>(block);
 }

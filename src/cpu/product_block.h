@@ -86,7 +86,9 @@ void multiply_block(const ProductBlock& block);
 /// Copies a matrix to rows of `kMostColumns`, with zeros up to the end of the last vector.
 void pack_right(FloatMatrix from, std::int64_t depth, std::int64_t columns, float* to);
 
-/// From now on `multiply_block` uses vectors of at most this many floats.
+/// How many floats the vectors of products hold.
+int product_lanes();
+/// From now on they hold at most this many.
 void limit_product_lanes(int lanes);
 
 }  // namespace heddle

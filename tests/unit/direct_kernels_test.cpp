@@ -6,6 +6,7 @@
 #include <atomic>
 
 #include "compat/parallel.h"
+#include "cpu/sparse_product.h"
 #include "unit/passes_fixture.h"
 
 namespace heddle::testing::passes {
@@ -71,6 +72,39 @@ TEST_F(UnitPasses, ProductsApplyReluAndItsGradientExactly) {
     EXPECT_TRUE(is_identical(compiled(given), function(given)));
     EXPECT_TRUE(contains(compiled.explain(), {"product and relu(", "product and relu backward("}));
   }
+}
+
+TEST_F(UnitPasses, ProductsThatPassOverZerosAreExactAndLoseNoNaN) {
+  int sparse = 0;
+  for (int trial = 0; trial < 36 && !HasFailure(); ++trial) {
+    SCOPED_TRACE(trial);
+    limit_product_lanes(trial % 2 == 0 ? 16 : 8);
+    const auto [rows, depth] = std::array{15 + up_to(280), trial % 5 == 0 ? 64 * up_to(3) : 63 + up_to(100)};
+    const std::int64_t columns = trial % 7 == 0 ? 128 * up_to(5) : 127 + up_to(trial % 4 == 0 ? 500 : 150);
+    const auto integers = [&](std::int64_t down, std::int64_t across) {
+      const Tensor values = torch::randint(-2, 3, {down, across}).to(torch::kFloat);
+      return up_to(2) == 1 ? values : values.t().contiguous().t();
+    };
+    const Tensors given = {integers(rows, depth), integers(depth, columns), integers(1, columns)[0],
+                           integers(rows, columns).contiguous()};
+    given[0].masked_fill_(torch::rand({rows, depth}) < (trial == 1 ? 1.0 : 0.5), -0.0);
+    for (const float special : {INFINITY, -INFINITY, NAN}) {
+      if (trial % 3 < 2) given[trial % 3][up_to(trial % 3 == 0 ? rows : depth) - 1][up_to(64) - 1] = special;
+    }
+    const auto function = [](const Tensors& in) {
+      const Tensor gate = in[3] * 1;
+      return Tensors{torch::addmm(in[2], in[0], in[1]).relu(), torch::threshold_backward(in[0].mm(in[1]), gate, 0),
+                     torch::addmm(in[3], in[0], in[1])};
+    };
+    Tensors in_fp64;
+    for (const Tensor& each : given) in_fp64.push_back(each.to(torch::kDouble));
+    Tensors actual = fabric.compile(function, {.strict = true})(given);
+    for (Tensor& each : actual) each = each.to(torch::kDouble);
+    EXPECT_TRUE(is_identical(actual, function(in_fp64)));
+    const FloatMatrix left{given[0].const_data_ptr<float>(), given[0].stride(0), given[0].stride(1)};
+    sparse += suits_sparse_panels({left, {}, {}, nullptr, columns, rows, columns, depth}) ? 1 : 0;
+  }
+  EXPECT_EQ(sparse, product_lanes() >= 8 ? 36 : 0);
 }
 
 TEST_F(UnitPasses, AProductKeepsItsResultForOtherReadersAndWaitsForALaterGate) {

@@ -155,6 +155,22 @@ TEST_F(UnitKernels, ProductsAreTheSameToTheBitOnAnyNumberOfThreads) {
   }
 }
 
+TEST_F(UnitKernels, ProductsAfterAReluMatchLibTorchOnAnyNumberOfThreads) {
+  const auto restore = c10::make_scope_exit([threads = at::get_num_threads()] { at::set_num_threads(threads); });
+  for (int trial = 0; trial < 24; ++trial) {
+    const auto [rows, depth, columns] = std::array{15 + up_to(300), 63 + up_to(300), 127 + up_to(600)};
+    SCOPED_TRACE(c10::str("trial ", trial, ": ", rows, " x ", depth, " x ", columns));
+    limit_product_lanes(trial % 2 == 0 ? 16 : 8);
+    const Tensors inputs = {learned(draw({rows, depth})), learned(draw({depth, columns}))};
+    const auto operation = [](const Tensors& in) { return Tensors{in[0].relu().mm(in[1])}; };
+    at::set_num_threads(1);
+    expect_libtorchs_results({Tuning::kProducts}, operation, inputs);
+    const Tensor alone = operation(inputs)[0];
+    at::set_num_threads(2 + (trial % 3));
+    EXPECT_TRUE(operation(inputs)[0].equal(alone));
+  }
+}
+
 TEST_F(UnitKernels, ProductsKeepLibTorchsErrorsAndSpecialValues) {
   use({Tuning::kProducts});
   EXPECT_TRUE(throws<c10::Error>([] { torch::ones({2, 3}).mm(torch::ones({4, 2})); }, {"cannot be multiplied"}));

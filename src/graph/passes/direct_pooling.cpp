@@ -1,7 +1,7 @@
 #include <limits>
 
 #include "compat/parallel.h"
-#include "cpu/max_pool.h"
+#include "cpu/max_pool_kernel.h"
 #include "graph/passes/passes.h"
 #include "graph/passes/rewriter.h"
 
