@@ -219,8 +219,11 @@ double sampled_density(const MatrixProduct& product) {
 
 bool suits_sparse_panels(const MatrixProduct& product) {
   constexpr double kMostDensity = 0.6;  // where dense tiles draw level
-  const bool is_large_enough =
-      product.rows >= kLineFloats && product.depth >= kMaskDepth && product.columns >= SparsePanel::kTileColumns;
+  constexpr std::int64_t kLeastRows = 64;
+  // In a smaller one, packing is much of the work, and threads that shared one panel would each repeat it.
+  const std::int64_t panels =
+      divide_up(product.rows, SparsePanel::kMostRows) * (product.columns / SparsePanel::kTileColumns);
+  const bool is_large_enough = panels > 1 && product.rows >= kLeastRows && product.depth >= kMaskDepth;
   return is_large_enough && !product.is_packed && (product.left.column_stride == 1 || product.left.row_stride == 1) &&
          sparse_kernel() != nullptr && sampled_density(product) < kMostDensity;
 }

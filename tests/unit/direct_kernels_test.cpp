@@ -79,8 +79,9 @@ TEST_F(UnitPasses, ProductsThatPassOverZerosAreExactAndLoseNoNaN) {
   for (int trial = 0; trial < 36 && !HasFailure(); ++trial) {
     SCOPED_TRACE(trial);
     limit_product_lanes(trial % 2 == 0 ? 16 : 8);
-    const auto [rows, depth] = std::array{15 + up_to(280), trial % 5 == 0 ? 64 * up_to(3) : 63 + up_to(100)};
-    const std::int64_t columns = trial % 7 == 0 ? 128 * up_to(5) : 127 + up_to(trial % 4 == 0 ? 500 : 150);
+    const auto [rows, depth] = std::array{63 + up_to(230), trial % 5 == 0 ? 64 * up_to(3) : 63 + up_to(100)};
+    const std::int64_t columns =
+        (rows > 128 ? 0 : 128) + (trial % 7 == 0 ? 128 * up_to(4) : 127 + up_to(trial % 4 == 0 ? 400 : 150));
     const auto integers = [&](std::int64_t down, std::int64_t across) {
       const Tensor values = torch::randint(-2, 3, {down, across}).to(torch::kFloat);
       return up_to(2) == 1 ? values : values.t().contiguous().t();

@@ -158,7 +158,7 @@ TEST_F(UnitKernels, ProductsAreTheSameToTheBitOnAnyNumberOfThreads) {
 TEST_F(UnitKernels, ProductsAfterAReluMatchLibTorchOnAnyNumberOfThreads) {
   const auto restore = c10::make_scope_exit([threads = at::get_num_threads()] { at::set_num_threads(threads); });
   for (int trial = 0; trial < 24; ++trial) {
-    const auto [rows, depth, columns] = std::array{15 + up_to(300), 63 + up_to(300), 127 + up_to(600)};
+    const auto [rows, depth, columns] = std::array{63 + up_to(300), 63 + up_to(300), 127 + up_to(600)};
     SCOPED_TRACE(c10::str("trial ", trial, ": ", rows, " x ", depth, " x ", columns));
     limit_product_lanes(trial % 2 == 0 ? 16 : 8);
     const Tensors inputs = {learned(draw({rows, depth})), learned(draw({depth, columns}))};
