@@ -75,7 +75,8 @@ const Recorder::Memory& Recorder::memory_of(const at::Tensor& tensor) {
   if (!memory_.contains(storage_of(tensor))) {
     if (is_marked(tensor)) refuse("uses a sharded tensor");
     if (at::GradMode::is_enabled() && tensor.requires_grad() && !tensor.is_leaf())
-      refuse(concat("captures a tensor ", describe(tensor), " that is part of an earlier autograd graph"));
+      refuse(concat("captures a tensor ", describe(tensor),
+                    " that is part of an earlier autograd graph, for want of a detach()"));
     graph_.inputs.push_back(add_value(tensor, Source::kCapture, recording_.captures.size()));
     recording_.captures.emplace_back(tensor);
     recording_.undo_log.add(tensor.storage());
@@ -146,8 +147,9 @@ void Recorder::check_for_host_reads(const c10::OperatorHandle& op, std::span<con
   if (!reads && !has_shape_from_data(op, arguments)) return;
   const std::string backward = current_backward_function();
   const std::string call = op.schema().name() + (backward.empty() ? "" : " in " + backward);
-  const std::string cause = reads ? "reads a tensor's value on the host, as .item() does (" + call + ")"
-                                  : "calls " + call + ", whose result's shape depends on data";
+  const std::string cause = reads
+                                ? "reads a tensor's value on the host, as .item() and clip_grad_norm_ do (" + call + ")"
+                                : "calls " + call + ", whose result's shape depends on data";
   pretends ? refuse(cause) : object(cause);
 }
 

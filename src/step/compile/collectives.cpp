@@ -13,7 +13,8 @@ void record_collective(graph::Recorder& recorder, std::string name, const std::s
                        detail::Leaves& leaves, const std::function<void(Group&, detail::Leaves&)>& collective) {
   std::vector<at::Tensor> tensors;
   for (const detail::Leaf& leaf : leaves.values) {
-    if (!std::holds_alternative<at::Tensor>(leaf)) recorder.refuse("makes a collective call on a number or a string");
+    if (!std::holds_alternative<at::Tensor>(leaf))
+      recorder.refuse("makes a collective call on a number or a string, as RunningMean::value does");
     tensors.push_back(std::get<at::Tensor>(leaf));
   }
   const auto in_group = [collective, keys = leaves.keys](Group& members, graph::Invocation& call) {

@@ -110,8 +110,9 @@ void Plan::require_same_as(const Plan& later, const std::string& function) const
 
 std::string Plan::text() const {
   const std::vector<std::string> optimised = graph::lines_of(runner_->graph());
-  return concat(join(lines_, "\n"), optimised == lines_ ? "" : "\n\nIt runs as:\n" + join(optimised, "\n"), "\n",
-                operators_, " operators were recorded. The plan has ", runner_->graph().nodes.size(),
+  return concat("It was recorded as:\n", join(lines_, "\n"),
+                optimised == lines_ ? "" : "\n\nIt runs as:\n" + join(optimised, "\n"), "\n", operators_,
+                " operators were recorded. The plan has ", runner_->graph().nodes.size(),
                 " nodes, whose results take at most ", runner_->peak_bytes(), " bytes at a time.\n");
 }
 
