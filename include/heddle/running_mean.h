@@ -22,14 +22,14 @@ class RunningMean {
   /// Forgets what this rank has added.
   void reset();
 
-  /// This rank's sums.
+  /// This rank's sums. A load on another number of ranks keeps the mean.
   [[nodiscard]] State state();
 
  private:
   Fabric fabric_;
   torch::Tensor sum_on_device_;
-  double sum_ = 0;
-  double weight_ = 0;
+  detail::PartialSum sum_;
+  detail::PartialSum weight_;
   detail::Lifetime lifetime_;
 };
 

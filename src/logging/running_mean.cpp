@@ -30,30 +30,30 @@ void RunningMean::add(const torch::Tensor& values, double weight) {
   }
   const torch::Tensor sum = values.detach().sum(values.is_mps() ? at::kFloat : at::kDouble);  // MPS has no fp64
   if (sum.is_cpu()) {
-    sum_ += weight * sum.item<double>();
+    sum_.value += weight * sum.item<double>();
   } else {
     sum_on_device_ = sum_on_device_.defined() ? sum_on_device_.add(sum, weight) : sum * weight;
   }
-  weight_ += weight * static_cast<double>(values.numel());
+  weight_.value += weight * static_cast<double>(values.numel());
 }
 
 void RunningMean::add(double value, double weight) {
   refuse_if_recorded("adds a number to a RunningMean");
   if (!counts(weight)) return;
-  sum_ += weight * value;
-  weight_ += weight;
+  sum_.value += weight * value;
+  weight_.value += weight;
 }
 
 double RunningMean::value(CallSite site) const {
-  const double own = sum_ + (sum_on_device_.defined() ? sum_on_device_.item<double>() : 0);
-  const auto [sum, weight] = fabric_.all_reduce(std::pair(own, weight_), Reduce::kSum, site);
+  const double own = sum_.value + (sum_on_device_.defined() ? sum_on_device_.item<double>() : 0);
+  const auto [sum, weight] = fabric_.all_reduce(std::pair(own, weight_.value), Reduce::kSum, site);
   return weight > 0 ? sum / weight : std::numeric_limits<double>::quiet_NaN();
 }
 
 void RunningMean::reset() { *this = RunningMean(fabric_); }
 
 State RunningMean::state() {
-  if (sum_on_device_.defined()) sum_ += std::exchange(sum_on_device_, {}).item<double>();
+  if (sum_on_device_.defined()) sum_.value += std::exchange(sum_on_device_, {}).item<double>();
   return {{"sum", sum_}, {"weight", weight_}};
 }
 

@@ -2,6 +2,7 @@
 
 #include <heddle/checkpoint.h>
 
+#include <map>
 #include <string>
 
 #include "checkpoint/local_shard.h"
@@ -24,6 +25,8 @@ class Archive {
   std::vector<std::string> warnings;
   /// What to do about a file that does not fit, if the walk knows better than to load less of it.
   std::string remedy;
+  /// What each `PartialSum` is to be given, by key. The check puts in what was saved.
+  std::map<std::string, double> partial_sums;
 
   /// Saves `value`, or replaces it by the saved one. With `shared`, the ranks that have the key agree on its value.
   virtual bool scalar(const std::string& key, checkpoint::Scalar& value, bool shared) = 0;

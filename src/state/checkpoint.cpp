@@ -1,6 +1,8 @@
 #include "state/checkpoint.h"
 
 #include <algorithm>
+#include <map>
+#include <set>
 
 #include "checkpoint/all_ranks.h"
 #include "checkpoint/background.h"
@@ -26,14 +28,34 @@ void print_warnings(const detail::Archive& archive, const Group& world) {
   if (world.rank() == 0) std::ranges::for_each(archive.warnings, notice);
 }
 
-/// The program's keys that some rank had its own value for.
-std::set<std::string> entries_that_differ(const checkpoint::Manifest& manifest) {
+std::string entry_of(const std::string& key) { return key.substr(0, key.find('/')); }
+
+/// Gives rank 0 the total of each sum, and the others nothing. `sums` comes with the parts that rank 0 saved.
+void total_partial_sums(std::map<std::string, double>& sums, const std::filesystem::path& path,
+                        const checkpoint::Manifest& manifest, const Mesh& mesh) {
+  const bool is_first = mesh.world->rank() == 0;
+  std::set<std::string> entries;
+  for (const auto& [key, sum] : sums) entries.insert(entry_of(key));
+  for (int rank = 1; rank < manifest.world_size && is_first && !sums.empty(); ++rank) {
+    checkpoint::Restore other(checkpoint::source_of(path, manifest, rank));
+    other.read_packs(path, [&](const std::string& key) { return entries.contains(entry_of(key)); });
+    for (auto& [key, sum] : sums) {
+      if (double part = 0; detail::exchange_plain(other, key, part)) sum += part;
+    }
+  }
+  // All the ranks of a tensor group add the same batches.
+  for (auto& [key, sum] : sums) sum = is_first ? sum / manifest.tensor_parallel * mesh.tensor->size() : 0;
+}
+
+/// The program's keys that some rank had its own value for, other than a part of one of `sums`.
+std::set<std::string> entries_that_differ(const checkpoint::Manifest& manifest,
+                                          const std::map<std::string, double>& sums) {
   std::set<std::string> entries;
   const auto note = [&](const auto& keyed) {
     for (const auto& item : keyed) {
       const std::string& key = item.first;
       const bool is_pack = key.starts_with(checkpoint::kPackPrefix);
-      entries.insert(is_pack ? key.substr(checkpoint::kPackPrefix.size()) : key.substr(0, key.find('/')));
+      if (!sums.contains(key)) entries.insert(is_pack ? key.substr(checkpoint::kPackPrefix.size()) : entry_of(key));
     }
   };
   for (const auto& own : manifest.by_rank) note(own.second.tensors), note(own.second.values);
@@ -97,7 +119,7 @@ Mismatches load_checkpoint(detail::Runtime& job, const std::filesystem::path& pa
     if (!options.partial) transfer_job_state(restore, job, same_ranks);
   };
   const auto is_wanted = [&](const std::string& key) {
-    return options.partial ? names.contains(key.substr(0, key.find('/'))) : !key.starts_with('/');
+    return options.partial ? names.contains(entry_of(key)) : !key.starts_with('/');
   };
 
   Mismatches mismatches;
@@ -105,6 +127,7 @@ Mismatches load_checkpoint(detail::Runtime& job, const std::filesystem::path& pa
     restore.read_packs(path, is_wanted);
     walk();
     mismatches = restore.mismatches(is_wanted);
+    if (!same_ranks) total_partial_sums(restore.partial_sums, path, manifest, job.mesh);
     if (!options.strict) return;
     if (!restore.remedy.empty()) checkpoint::require_no_mismatches(mismatches, path, restore.remedy);
     checkpoint::require_no_mismatches(
@@ -115,7 +138,7 @@ Mismatches load_checkpoint(detail::Runtime& job, const std::filesystem::path& pa
   restore.mode = detail::Archive::Mode::kAssign;
   run_on_all_ranks(world, {"load, which had begun to change the state", site}, walk);
 
-  for (const std::string& entry : entries_that_differ(manifest)) {
+  for (const std::string& entry : entries_that_differ(manifest, restore.partial_sums)) {
     if (same_ranks || !names.contains(entry)) continue;
     restore.warnings.push_back(concat("\"", entry, "\" differed between the ", manifest.world_size,
                                       " ranks that saved it. Every rank now has rank 0's."));

@@ -94,6 +94,13 @@ bool exchange_numbers(Archive& archive, const std::string& key, at::Tensor& numb
   return numbers.defined();
 }
 
+void transfer_partial_sum(Archive& archive, const std::string& key, PartialSum& part) {
+  double saved = part.value;
+  if (!exchange_plain(archive, key, saved) || is_saving(archive)) return;
+  const double given = archive.partial_sums.try_emplace(key, saved).first->second;
+  if (is_assigning(archive)) part.value = given;
+}
+
 void transfer_tensor(Archive& archive, const std::string& key, at::Tensor& tensor) {
   const StoredTensor* stored = archive.find_tensor(key);
   if (tensor.defined() && tensor.layout() != at::kStrided)

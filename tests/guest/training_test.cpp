@@ -104,6 +104,30 @@ TEST(GuestTraining, LogsAndSavesAreOnDiskWhenLaunchReturns) {
 }
 
 HEDDLE_NEEDS(GuestTraining.TwoJobsRunAtOnce, kCpu);
+TEST(GuestTraining, ARunningMeanGoesOnExactlyOnAnyNumberOfRanks) {
+  const ScratchFolder folder;
+  int count = 0;  // the means are of the numbers below it
+  for (const auto& [ranks, tensor_parallel] : {std::pair(1, 1), {2, 1}, {3, 1}, {4, 2}, {4, 1}, {1, 1}}) {
+    Options options = thread_ranks(ranks);
+    options.tensor_parallel = tensor_parallel;
+    const int end = count + 7;
+    launch(options, [&](Fabric& fabric) {
+      RunningMean mean(fabric);
+      std::vector<RunningMean> packed(2100, mean);  // more numbers than a manifest lists
+      const State state = {{"mean", mean}, {"packed", packed}};
+      if (count > 0) fabric.load(folder.path() / std::to_string(count), state);
+      for (int number = count + fabric.data_rank(); number < end; number += fabric.data_size()) {
+        mean.add(number);
+        packed.back().add(number);
+      }
+      EXPECT_EQ(mean.value(), (end - 1) / 2.0);
+      EXPECT_EQ(packed.back().value(), (end - 1) / 2.0);
+      fabric.save(folder.path() / std::to_string(end), state);
+    });
+    count = end;
+  }
+}
+
 TEST(GuestTraining, TwoJobsRunAtOnce) {
   std::atomic<int> arrived = 0;
   const auto train = [&](Fabric& fabric) {

@@ -25,6 +25,11 @@ namespace detail {
 class Archive;
 using Scalar = std::variant<bool, std::int64_t, std::uint64_t, double, std::string>;
 
+/// One rank's part of a sum over the ranks, which keeps its total when it is loaded on another number of them.
+struct PartialSum {
+  double value = 0;
+};
+
 bool is_saving(const Archive& archive);
 bool is_assigning(const Archive& archive);
 void note_misfit(Archive& archive, const std::string& key, const std::string& difference);
@@ -36,6 +41,7 @@ bool exchange_scalar(Archive& archive, const std::string& key, Scalar& value);
 bool exchange_count(Archive& archive, const std::string& key, std::size_t& count);
 bool exchange_numbers(Archive& archive, const std::string& key, at::Tensor& numbers);
 
+void transfer_partial_sum(Archive& archive, const std::string& key, PartialSum& part);
 void transfer_tensor(Archive& archive, const std::string& key, at::Tensor& tensor);
 void transfer_model(Archive& archive, const std::string& key, const torch::nn::Module* model);
 void transfer_optimizer(Archive& archive, const std::string& key, torch::optim::Optimizer& optimizer,
@@ -226,6 +232,8 @@ void transfer(Archive& archive, const std::string& key, T& variable) {
     transfer(archive, key, const_cast<Plain&>(variable));  // saving only reads
   } else if constexpr (std::same_as<T, at::Tensor>) {
     transfer_tensor(archive, key, variable);
+  } else if constexpr (std::same_as<T, PartialSum>) {
+    transfer_partial_sum(archive, key, variable);
   } else if constexpr (PlainLeaf<T>) {
     T saved = variable;
     if (exchange_plain(archive, key, saved) && is_assigning(archive)) variable = std::move(saved);
