@@ -123,7 +123,7 @@ class BatchNormLowering {
         {input_, operand_at(node_, 1)}, {{mean}, {scale}, {factor}, operand_at(node_, 3), operand_at(node_, 4)},
         {mean, scale, factor});
     const Argument centred = compute("sub.Tensor", {tensor_argument(input_), per_channel({mean})});
-    if (const Operand shift = operand_at(node_, 2); shift.value != kNoValue) {
+    if (const Operand& shift = operand_at(node_, 2); shift.value != kNoValue) {
       compute("addcmul", {per_channel(shift), centred, per_channel({factor})}, output);
     } else {
       compute("mul.Tensor", {centred, per_channel({factor})}, output);
@@ -132,8 +132,8 @@ class BatchNormLowering {
 
   void emit_backward() {
     const auto [of_input, of_gain, of_shift] = std::array{node_.results[0], node_.results[1], node_.results[2]};
-    const Operand gradient = operand_at(node_, 0);
-    const Operand mean = operand_at(node_, 5);
+    const Operand& gradient = operand_at(node_, 0);
+    const Operand& mean = operand_at(node_, 5);
     const ValueId factors = out_.add_value(Layout::contiguous(at::kFloat, {3, maps_.sizes[1]}));
     out_.launch(slopes_kernel(columns()), {gradient, input_, operand_at(node_, 2), mean, operand_at(node_, 6)},
                 {{of_gain}, {of_shift}, {factors}}, {of_gain, of_shift, factors});

@@ -76,7 +76,7 @@ class ConvolutionLowering {
     const std::int64_t channels = call_.shape.channels;
     if (!call_.is_backward)
       return emit_product(operand_at(node_, 2), matrix(input_, channels), matrix(weight_, channels, true), results_[0]);
-    const Operand gradient = operand_at(node_, 0);
+    const Operand& gradient = operand_at(node_, 0);
     emit_product({}, matrix(gradient, call_.filters), matrix(weight_, channels), results_[0]);
     emit_product({}, matrix(gradient, call_.filters, true), matrix(input_, channels), results_[1]);
   }

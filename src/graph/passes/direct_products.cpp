@@ -111,7 +111,7 @@ std::vector<bool> find_epilogues(const Graph& graph, const Usages& usages,
     if ((!gates && aten_name(node) != "relu") || has_out_argument(node.op->schema()) ||
         !suits_kernels(graph, usages, node))
       continue;
-    const Operand given = operand_at(node, 0);
+    const Operand& given = operand_at(node, 0);
     const std::int32_t maker = usages[given.value].maker;
     if (maker < 0 || !calls[maker] || calls[maker]->result != given.value || usages[given.value].uses != 1 ||
         !is_whole(given) || !is_whole({node.results[0]}))
@@ -119,7 +119,7 @@ std::vector<bool> find_epilogues(const Graph& graph, const Usages& usages,
     ProductCall& call = *calls[maker];
     if (gates) {
       // It is read when the product runs, so it must have its values by then.
-      const Operand gate = operand_at(node, 1);
+      const Operand& gate = operand_at(node, 1);
       const Usage& usage = usages[gate.value];
       if (usage.owner != Usage::Owner::kGraph || std::max(usage.maker, last_written[gate.value]) >= maker ||
           !is_whole(gate) || graph.layout_of(gate).sizes != graph.layout_of(given).sizes ||

@@ -18,7 +18,7 @@ void place_results_for_routines(Graph& graph) {
     for (const Node& node : body) {
       // Two calls would offer the same memory.
       if (!node.routine || !node.routine->offer_memory || calls[node.routine->name] > 1) continue;
-      const Operand given = operand_at(node, 0);
+      const Operand& given = operand_at(node, 0);
       const Usage& usage = usages[given.value];
       const Layout& layout = graph.layout_of(given);
       if (usage.maker <= owner || !graph.nodes[usage.maker].kernel || &graph.nodes[usage.last_user] != &node ||

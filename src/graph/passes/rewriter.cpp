@@ -12,9 +12,10 @@ std::string_view aten_name(const Node& node) {
   return name.starts_with(kNamespace) ? name.substr(kNamespace.size()) : std::string_view();
 }
 
-Operand operand_at(const Node& node, std::size_t position) {
+const Operand& operand_at(const Node& node, std::size_t position) {
+  static const Operand kNone;
   const Argument& argument = node.arguments.at(position);
-  return argument.kind == Argument::Kind::kTensor ? argument.operands[0] : Operand();
+  return argument.kind == Argument::Kind::kTensor ? argument.operands[0] : kNone;
 }
 
 std::vector<Operand> results_of(const Node& node) {

@@ -15,7 +15,7 @@ namespace heddle::graph {
 /// An ATen operator's name without its namespace. Empty for any other node.
 std::string_view aten_name(const Node& node);
 /// The operand of a tensor argument. It has no value if the argument is anything else.
-Operand operand_at(const Node& node, std::size_t position);
+const Operand& operand_at(const Node& node, std::size_t position);
 std::vector<Operand> results_of(const Node& node);
 
 Argument tensor_argument(Operand operand, bool is_written = false);

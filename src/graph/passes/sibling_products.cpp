@@ -20,8 +20,8 @@ std::optional<std::size_t> added_product(const Graph& graph, const Usages& usage
       !node.arguments[2].constant.toScalar().equal(1) || !suits_kernels(graph, usages, node)) {
     return std::nullopt;
   }
-  const Operand sum = operand_at(node, 0);
-  const Operand term = operand_at(node, 1);
+  const Operand& sum = operand_at(node, 0);
+  const Operand& term = operand_at(node, 1);
   const Usage& usage = usages[term.value];
   if (usage.uses != 1 || usage.maker < 0 || usages[sum.value].owner != Usage::Owner::kGraph) return std::nullopt;
   const Node& product = graph.nodes[usage.maker];
@@ -43,7 +43,7 @@ void add_products_in_place(Graph& graph) {
   for (std::size_t index = 0; index < graph.nodes.size(); ++index) {
     const Node& node = graph.nodes[index];
     if (aten_name(node) != "add" || !added_product(graph, usages, node)) continue;
-    const Operand sum = operand_at(node, 0);
+    const Operand& sum = operand_at(node, 0);
     const Usage& usage = usages[sum.value];
     reuses[index] = usage.maker >= 0 && usage.last_user == static_cast<std::int32_t>(index) && !usage.leaves &&
                     graph.layout_of(sum).has_places_of(graph.layout_of({node.results[0]})) &&
@@ -52,7 +52,7 @@ void add_products_in_place(Graph& graph) {
   Rewriter out(graph);
   out.run([&](Node& node, std::size_t index) {
     if (!reuses[index]) return out.keep(std::move(node));
-    const Operand sum = operand_at(node, 0);
+    const Operand sum = operand_at(node, 0);  // a copy, as the next line replaces it
     node.arguments[0] = tensor_argument({sum.value, out.layout_of(sum)}, /*is_written=*/true);
     out.call("add_.Tensor", std::move(node.arguments));
     out.merge(node.results[0], sum.value);
@@ -101,7 +101,7 @@ std::vector<std::shared_ptr<Stack>> find_stacks(const Graph& graph) {
 void copy_factors(Rewriter& out, const Node& product, Stack& stack) {
   std::int64_t depth = 0;
   for (const int side : {0, 1}) {
-    const Operand factor = operand_at(product, side);
+    const Operand& factor = operand_at(product, side);
     const Layout from = side == 0 ? out.layout_of(factor).transposed() : out.layout_of(factor);
     if (stack.filled == 0)
       out.allocate(stack.factors[side] = out.add_value(Layout::contiguous(from.dtype, {stack.depth, from.sizes[1]})));
