@@ -52,6 +52,7 @@ class Stepper {
   /// Whether the job goes on after a skipped step.
   [[nodiscard]] bool tolerates_skips() const;
   void require_whole_state(const torch::optim::Optimizer& optimizer) const;
+  void warn_if_other_ranks_save() const;
 
  private:
   struct State;
@@ -101,6 +102,7 @@ class Optimizer final : public O, public detail::Stepped {
   /// As `O`'s, but they throw if the state is sharded.
   void save(torch::serialize::OutputArchive& archive) const override {
     heddle_stepper_.require_whole_state(*this);
+    heddle_stepper_.warn_if_other_ranks_save();
     O::save(archive);
   }
   void load(torch::serialize::InputArchive& archive) override {

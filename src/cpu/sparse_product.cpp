@@ -12,10 +12,12 @@
 namespace heddle {
 namespace {
 
+constexpr std::int64_t kMaskDepth = 64;  // so much of the right matrix is 32 KiB, and stays in L1
+
+#ifdef __x86_64__
 /// Has a bit for each term of a row that is to be added.
 using Mask = std::uint64_t;
 
-constexpr std::int64_t kMaskDepth = 64;  // so much of the right matrix is 32 KiB, and stays in L1
 constexpr std::int64_t kPackedColumns = ProductBlock::kMostColumns;
 constexpr std::int64_t kPackedHalf = kMaskDepth * kPackedColumns;
 constexpr int kRowVectors = 8;  // enough for two multipliers that take four cycles each
@@ -182,14 +184,13 @@ template <int Lanes, int Rows>
   }
 }
 
-using SparseKernel = void (*)(const MatrixProduct& panel);
-
-#ifdef __x86_64__
 [[gnu::target("avx512f,fma,bmi")]] void multiply_with_avx512(const MatrixProduct& panel) {
   multiply_in_slices<16, 2>(panel);
 }
 [[gnu::target("avx2,fma,bmi")]] void multiply_with_avx2(const MatrixProduct& panel) { multiply_in_slices<8, 1>(panel); }
 #endif
+
+using SparseKernel = void (*)(const MatrixProduct& panel);
 
 /// Null for other CPUs, where it has not been measured.
 SparseKernel sparse_kernel() {

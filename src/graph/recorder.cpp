@@ -147,9 +147,9 @@ void Recorder::check_for_host_reads(const c10::OperatorHandle& op, std::span<con
   if (!reads && !has_shape_from_data(op, arguments)) return;
   const std::string backward = current_backward_function();
   const std::string call = op.schema().name() + (backward.empty() ? "" : " in " + backward);
-  const std::string cause = reads
-                                ? "reads a tensor's value on the host, as .item() and clip_grad_norm_ do (" + call + ")"
-                                : "calls " + call + ", whose result's shape depends on data";
+  const std::string cause =
+      reads ? "reads a tensor's value on the host, as .item(), clip_grad_norm_, one_hot and others do (" + call + ")"
+            : "calls " + call + ", whose result's shape depends on data";
   pretends ? refuse(cause) : object(cause);
 }
 

@@ -131,7 +131,7 @@ void Tracer::keep_raw_values(const at::Tensor& tensor) {
 void Tracer::note_host_read(const c10::IValue& result, bool varies) {
   if (!varies || is_decided_by_layouts(*op_, arguments_)) return;
   if (op_->schema().name() != "aten::equal" || result.toBool()) {
-    return object(concat("reads a tensor's value on the host, as .item() and clip_grad_norm_ do (",
+    return object(concat("reads a tensor's value on the host, as .item(), clip_grad_norm_, one_hot and others do (",
                          op_->schema().name(), "), so what it does next would be fixed"));
   }
   // LibTorch's attention picks its path so. The graph fails if the answer is ever another.

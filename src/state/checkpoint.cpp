@@ -140,8 +140,11 @@ Mismatches load_checkpoint(detail::Runtime& job, const std::filesystem::path& pa
 
   for (const std::string& entry : entries_that_differ(manifest, restore.partial_sums)) {
     if (same_ranks || !names.contains(entry)) continue;
+    const auto sum = restore.partial_sums.lower_bound(entry + '/');
+    const bool has_mean = sum != restore.partial_sums.end() && entry_of(sum->first) == entry;
     restore.warnings.push_back(concat("\"", entry, "\" differed between the ", manifest.world_size,
-                                      " ranks that saved it. Every rank now has rank 0's."));
+                                      " ranks that saved it. Every rank now has rank 0's",
+                                      has_mean ? ", except that each RunningMean has kept its value." : "."));
   }
   print_warnings(restore, world);
   return mismatches;

@@ -27,6 +27,7 @@ struct Stepper::State {
   const StockOptimizer* stock;
   bool declared_sparse;
   bool has_announced_dense_gradients = false;
+  bool has_announced_save = false;
   std::int64_t steps_attempted = 0;
   int steps_taken = 0;
   std::optional<std::int64_t> passes_at_last_step = {};  // empty once the count has been found wrong
@@ -236,8 +237,18 @@ void Stepper::require_whole_state(const torch::optim::Optimizer& optimizer) cons
   if (state_->runtime->config.sharding.shards_optimizer() && !lists_pieces(optimizer)) {
     throw UsageError(
         "[optimizer] torch::save and torch::load cannot handle this optimizer: each rank has a shard of its state. "
-        "Use fabric.save and fabric.load.");
+        "Use fabric.save and fabric.load. To convert a file of torch::save's, load it under ddp and call fabric.save.");
   }
+}
+
+void Stepper::warn_if_other_ranks_save() const {
+  // One rank speaks for all. A checkpoint itself calls a user-written optimizer's `save` on every rank.
+  if (state_->runtime->placement.rank != 1 || state_->stock == nullptr ||
+      std::exchange(state_->has_announced_save, true))
+    return;
+  notice(
+      "Rank 1 calls torch::save on an optimizer. Ranks that write one file at once can damage it. Use fabric.save, or "
+      "call torch::save only if fabric.is_global_zero().");
 }
 
 }  // namespace heddle::detail

@@ -6,6 +6,7 @@
 #include <fstream>
 #include <future>
 #include <mutex>
+#include <sstream>
 #include <thread>
 
 #include "base/text.h"
@@ -103,7 +104,6 @@ TEST(GuestTraining, LogsAndSavesAreOnDiskWhenLaunchReturns) {
   EXPECT_EQ(logged, "rank,step\n40,7\n");
 }
 
-HEDDLE_NEEDS(GuestTraining.TwoJobsRunAtOnce, kCpu);
 TEST(GuestTraining, ARunningMeanGoesOnExactlyOnAnyNumberOfRanks) {
   const ScratchFolder folder;
   int count = 0;  // the means are of the numbers below it
@@ -128,6 +128,24 @@ TEST(GuestTraining, ARunningMeanGoesOnExactlyOnAnyNumberOfRanks) {
   }
 }
 
+TEST(GuestTraining, TorchSaveOfAnOptimizerOnEveryRankGetsOneWarning) {
+  for (const bool on_every_rank : {false, true}) {
+    ::testing::internal::CaptureStderr();
+    launch(thread_ranks(3), [&](Fabric& fabric) {
+      const auto model = fabric.setup(torch::nn::Linear(2, 2));
+      const auto optimizer = fabric.setup(torch::optim::Adam(model->parameters()));
+      for (int time = 0; time < 2 && (on_every_rank || fabric.is_global_zero()); ++time) {
+        std::stringstream file;
+        torch::save(optimizer, file);
+      }
+    });
+    const std::string notices = ::testing::internal::GetCapturedStderr();
+    EXPECT_EQ(notices.find("can damage") != std::string::npos, on_every_rank) << notices;
+    EXPECT_EQ(notices.find("can damage"), notices.rfind("can damage")) << notices;
+  }
+}
+
+HEDDLE_NEEDS(GuestTraining.TwoJobsRunAtOnce, kCpu);
 TEST(GuestTraining, TwoJobsRunAtOnce) {
   std::atomic<int> arrived = 0;
   const auto train = [&](Fabric& fabric) {
