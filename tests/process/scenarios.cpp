@@ -149,6 +149,7 @@ void chatter(Fabric& fabric) {
 
 void defy_the_stop(Fabric& fabric) {
   std::ignore = fabric.should_stop();
+  fabric.barrier();  // every rank must catch signals before any says so
   say("asking");
   while (!fabric.should_stop()) std::this_thread::sleep_for(1ms);
   say("asked to stop");
