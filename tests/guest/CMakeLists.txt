@@ -7,11 +7,15 @@ target_include_directories(guest_plugin PRIVATE ${PROJECT_SOURCE_DIR}/examples)
 # The C++ compiler's driver compiles C too. So the host gets the same sanitizer, and the project needs no second compiler.
 string(TOUPPER "${CMAKE_BUILD_TYPE}" build_type)
 separate_arguments(flags UNIX_COMMAND "${CMAKE_CXX_FLAGS_${build_type}}")
+set(cxx_library -Wl,--as-needed) # which leaves it out
+if(flags MATCHES "-fsanitize=address")
+  set(cxx_library -Wl,--no-as-needed) # AddressSanitizer looks for __cxa_throw once, when the program starts
+endif()
 set(host ${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/guest_host)
 add_custom_command(
   OUTPUT ${host}
   COMMAND ${CMAKE_CXX_COMPILER} -x c -std=c11 -Wall -Wextra $<$<BOOL:${HEDDLE_WERROR}>:-Werror> ${flags}
-          ${CMAKE_CURRENT_SOURCE_DIR}/host.c -pthread -Wl,--as-needed -ldl -o ${host}
+          ${CMAKE_CURRENT_SOURCE_DIR}/host.c -pthread ${cxx_library} -ldl -o ${host}
   DEPENDS host.c
   COMMAND_EXPAND_LISTS VERBATIM)
 add_custom_target(guest_programs ALL DEPENDS ${host} guest_plugin)
