@@ -300,6 +300,9 @@ TEST_F(UnitPasses, WinogradConvolutionsAreExactForSmallIntegersAndWithinRounding
 }
 
 TEST_F(UnitPasses, ResidualNetworksWithBatchNormMatch) {
+  // LibTorch's channels-last BatchNorm sums each thread's pixels in one float, so its error depends on their number.
+  const auto restore = c10::make_scope_exit([threads = at::get_num_threads()] { at::set_num_threads(threads); });
+  at::set_num_threads(2);
   for (int trial = 0; trial < 16 && !HasFailure(); ++trial) {
     SCOPED_TRACE(trial);
     const auto [samples, width, side] = std::array{7 + up_to(6), 3 + up_to(30), trial % 4 == 0 ? 1 : 1 + up_to(7)};
