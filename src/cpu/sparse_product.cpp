@@ -6,6 +6,8 @@
 #include <array>
 #include <bit>
 #include <cmath>
+#include <cstring>
+#include <numeric>
 
 #include "cpu/transpose.h"
 
@@ -107,9 +109,9 @@ struct RowSums {
     for (std::int64_t k = 0; k < depth; ++k) zeros.add_line(0, line_of(right, k));
 #pragma GCC unroll 8
     for (int i = 1; i < kRowVectors; ++i) zeros.sums[0] += zeros.sums[i];
-    float sum = 0;
-    for (int i = 0; i < Lanes; ++i) sum += zeros.sums[0][i];
-    return !std::isnan(sum);
+    std::array<float, Lanes> lanes{};
+    std::memcpy(lanes.data(), zeros.sums, sizeof(lanes));
+    return !std::isnan(std::accumulate(lanes.begin(), lanes.end(), 0.0F));
   }
 };
 
