@@ -68,6 +68,8 @@ def common_libtorch_version(binary: Path) -> str:
 
 def generation_of(vendor: str, family: int, model: int, flags: str) -> str:
     """A virtual machine often hides it from the CPU's name."""
+    if vendor == "AuthenticAMD" and family == 23:
+        return "Zen 2" if model >= 0x30 else "Zen 1"
     if vendor == "AuthenticAMD" and family in (25, 26):
         return "Zen 5" if family == 26 else "Zen 4" if "avx512f" in flags else "Zen 3"
     widest = next((name for flag, name in VECTORS.items() if flag in flags.split()), "no AVX2")
