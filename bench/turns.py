@@ -17,9 +17,11 @@ class Player:
 
     def __init__(self, command: list[str], errors: int) -> None:
         self.command, self.errors = command, errors
+        # With several threads, torch.compile now and then fails to start its C++ compiler. Compiling is not timed.
+        environment = os.environ | {"TORCHINDUCTOR_COMPILE_THREADS": "1"}
         # A group, and not a session: the kernel ends a stopped group whose parent has gone.
         self.process = subprocess.Popen(
-            command, stdout=subprocess.PIPE, stderr=errors, text=True, preexec_fn=os.setpgrp
+            command, stdout=subprocess.PIPE, stderr=errors, text=True, env=environment, preexec_fn=os.setpgrp
         )
 
     def failure(self) -> BenchError:
