@@ -13,6 +13,10 @@ class WeakStorage {
   explicit WeakStorage(const c10::Storage& storage) : pointer_(storage.getWeakStorageImpl()) {}
   /// Null once the storage is gone.
   [[nodiscard]] c10::Storage lock() const { return pointer_.lock(); }
+  /// Cheaper than `lock`. No other storage can have the address while this lives.
+  [[nodiscard]] bool refers_to(const c10::Storage& storage) const {
+    return pointer_._unsafe_get_target() == storage.unsafeGetStorageImpl();
+  }
   bool operator==(const WeakStorage&) const = default;
 
  private:

@@ -14,8 +14,8 @@ void Capture::add_holder(const at::Tensor& tensor) {
   holders_.push_back({WeakTensor(tensor), Layout::of(tensor, origin_), tensor.requires_grad()});
 }
 
-bool Capture::is_unchanged(const Holder& holder, const at::Tensor& tensor, const c10::Storage& storage) const {
-  return holder.layout.fits(tensor) && tensor.storage().is_alias_of(storage) &&
+bool Capture::is_unchanged(const Holder& holder, const at::Tensor& tensor) const {
+  return holder.layout.fits(tensor) && storage_.refers_to(tensor.storage()) &&
          origin_of(tensor) == origin_ + holder.layout.offset;
 }
 
@@ -26,7 +26,7 @@ bool Capture::settle_holders() {
   for (Holder& holder : holders_) {
     const at::Tensor tensor = holder.tensor.lock();
     holder.requires_grad = tensor.requires_grad();
-    if (is_unchanged(holder, tensor, storage)) continue;
+    if (is_unchanged(holder, tensor)) continue;
     tensor.set_data(holder.layout.tensor_on(storage, origin_));
     has_moved = true;
   }
@@ -34,15 +34,15 @@ bool Capture::settle_holders() {
 }
 
 at::Tensor Capture::find(bool only_for_address) const {
-  c10::Storage storage = storage_.lock();
-  if (!storage || storage.nbytes() < bytes_) return {};
   at::Tensor found;
   for (const Holder& holder : holders_) {
     at::Tensor tensor = holder.tensor.lock();
-    if (!is_unchanged(holder, tensor, storage) || tensor.requires_grad() != holder.requires_grad) return {};
+    if (!is_unchanged(holder, tensor) || tensor.requires_grad() != holder.requires_grad) return {};
     if (only_for_address && holder.layout.offset == 0) found = std::move(tensor);
   }
-  return found.defined() ? std::move(found) : layout_.tensor_on(std::move(storage), origin_);
+  if (found.defined()) return found.storage().nbytes() < bytes_ ? at::Tensor() : std::move(found);
+  c10::Storage storage = storage_.lock();
+  return !storage || storage.nbytes() < bytes_ ? at::Tensor() : layout_.tensor_on(std::move(storage), origin_);
 }
 
 void Capture::bump_versions() const {

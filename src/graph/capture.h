@@ -37,7 +37,7 @@ class Capture {
     bool requires_grad;
   };
 
-  [[nodiscard]] bool is_unchanged(const Holder& holder, const at::Tensor& tensor, const c10::Storage& storage) const;
+  [[nodiscard]] bool is_unchanged(const Holder& holder, const at::Tensor& tensor) const;
 
   WeakStorage storage_;
   std::size_t bytes_;

@@ -72,6 +72,9 @@ void DataParallel::add(Addition addition) {
 
 std::vector<std::shared_ptr<torch::nn::Module>> DataParallel::modules() const {
   std::vector<std::shared_ptr<torch::nn::Module>> modules;
+  std::size_t count = 0;
+  for (const Model& model : models_) count += 1 + model.parts.size();
+  modules.reserve(count);
   for (const Model& model : models_) {
     modules.push_back(model.module.lock());
     for (const auto& part : model.parts) modules.push_back(part.lock());

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <c10/util/SmallVector.h>
 #include <heddle/detail/compiled_call.h>
 
 #include <exception>
@@ -23,9 +24,9 @@ struct Arguments {
 
   std::vector<at::Tensor> tensors;
   /// For each of the call's own tensors, the position of its gradient, or 0.
-  std::vector<std::size_t> gradient_at;
+  c10::SmallVector<std::size_t, 8> gradient_at;
   /// For each of them, the first that is the same tensor.
-  std::vector<std::size_t> same_as;
+  c10::SmallVector<std::size_t, 8> same_as;
 };
 
 /// A function's recording, after all that it did has been put back as far as that is possible.

@@ -3,6 +3,9 @@
 #include <ATen/autocast_mode.h>
 #include <c10/core/InferenceMode.h>
 
+#include <algorithm>
+#include <array>
+
 #include "compat/dispatch_keys.h"
 #include "compat/released_storage.h"
 #include "compat/tensor.h"
@@ -12,10 +15,15 @@
 namespace heddle::compile {
 namespace {
 
+/// In one call, since each costs more than its few bytes.
 template <class... Parts>
 void append_bytes(std::string& key, const Parts&... parts) {
-  // NOLINTNEXTLINE(bugprone-sizeof-expression): addresses are meant
-  (key.append(reinterpret_cast<const char*>(&parts), sizeof(parts)), ...);
+  // NOLINTBEGIN(bugprone-sizeof-expression): addresses are meant
+  std::array<char, (sizeof(Parts) + ...)> bytes = {};
+  char* next = bytes.data();
+  ((next = std::copy_n(reinterpret_cast<const char*>(&parts), sizeof(parts), next)), ...);
+  // NOLINTEND(bugprone-sizeof-expression)
+  key.append(bytes.data(), bytes.size());
 }
 
 void append_tensor(std::string& key, const at::Tensor& tensor) {
@@ -66,7 +74,7 @@ void JobView::append_key(std::span<const at::Tensor> arguments, std::string& key
   append_modes(key, job_.device);
   job_.row_gatherer.append_key(key);
   append_bytes(key, modules_.size(), parameters_.size());
-  for (const auto& module : modules_) append_bytes(key, module->is_training());
+  for (const auto& module : modules_) key.push_back(module->is_training() ? 1 : 0);
   for (const Parameter* parameter : parameters_) {
     const at::Tensor& tensor = parameter->tensor;
     const at::Tensor& gradient = tensor.grad();

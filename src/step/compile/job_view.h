@@ -1,5 +1,6 @@
 #pragma once
 
+#include <c10/util/SmallVector.h>
 #include <torch/nn/module.h>
 
 #include <memory>
@@ -32,7 +33,7 @@ class JobView {
  private:
   detail::Runtime& job_;
   std::vector<std::shared_ptr<Bucket>> buckets_;
-  std::vector<Parameter*> parameters_;
+  c10::SmallVector<Parameter*, 32> parameters_;
   std::vector<std::shared_ptr<torch::nn::Module>> modules_;
 };
 

@@ -45,15 +45,16 @@ void Plan::prepare(const graph::Graph& recorded, const Plan* earlier, DeviceGrap
                 : std::make_shared<const graph::Runner>(optimised(recorded, pools));
 }
 
-std::optional<std::vector<at::Tensor>> Plan::bind(std::vector<at::Tensor> arguments) const {
+std::optional<std::vector<at::Tensor>> Plan::bind(std::span<const at::Tensor> arguments) const {
   if (std::ranges::any_of(owners_, &std::weak_ptr<void>::expired)) return std::nullopt;
-  arguments.reserve(arguments.size() + captured_.size());
+  std::vector<at::Tensor> inputs;
+  inputs.reserve(arguments.size() + captured_.size());
+  inputs.assign(arguments.begin(), arguments.end());
   for (const Captured& each : captured_) {
-    arguments.push_back(each.is_constant ? at::Tensor()
-                                         : each.capture.find(runner_->needs_only_address(arguments.size())));
-    if (!each.is_constant && !arguments.back().defined()) return std::nullopt;
+    inputs.push_back(each.is_constant ? at::Tensor() : each.capture.find(runner_->needs_only_address(inputs.size())));
+    if (!each.is_constant && !inputs.back().defined()) return std::nullopt;
   }
-  return arguments;
+  return inputs;
 }
 
 detail::PlanOutcome Plan::run(std::vector<at::Tensor> inputs) const {

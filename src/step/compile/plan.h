@@ -22,7 +22,7 @@ class Plan {
   void prepare(const graph::Graph& recorded, const Plan* earlier, DeviceGraphPools& pools);
 
   /// The graph's inputs. Empty if the program has dropped or rebound something that the plan uses.
-  [[nodiscard]] std::optional<std::vector<at::Tensor>> bind(std::vector<at::Tensor> arguments) const;
+  [[nodiscard]] std::optional<std::vector<at::Tensor>> bind(std::span<const at::Tensor> arguments) const;
   /// If it throws `RowGatherer::OtherCounts`, it has put back what it had written and drawn.
   [[nodiscard]] detail::PlanOutcome run(std::vector<at::Tensor> inputs) const;
 
