@@ -1,3 +1,5 @@
+#include <algorithm>
+#include <array>
 #include <cmath>
 
 #include "optim/step_counts.h"
@@ -90,23 +92,32 @@ TEST(Streams, MatchTheCpuWhicheverRunsLate) {
 // A step on the host has to wait for the device.
 HEDDLE_NEEDS(SteadySteps, kTestDevice, kNoOffload);
 
-TEST(SteadySteps, GoWrongWithoutTheirEventWaits) {
+bool steps_right_despite(const Faults& faults) {
   Options options = job_options();
   options.non_finite_loss = "ignore";
-  for (const Faults& faults : {Faults{.default_stream_delay = 500us, .side_streams_ignore_events = true},
-                               Faults{.side_stream_delay = 20ms, .default_stream_ignores_events = true}}) {
-    const FaultScope careless(faults);
-    auto fabric = launch(options);
-    auto model = fabric.setup(make_mlp(), kSmallBuckets);
-    auto optimizer = fabric.setup(torch::optim::SGD(model->parameters(), 1));
-    auto plain = make_mlp();
-    loss_of(plain, joined_batch(fabric, 0)).backward();
-    torch::optim::SGD(plain->parameters(), 1).step();
-    fabric.backward(loss_of(model, own_rows(fabric, joined_batch(fabric, 0))));
-    optimizer.step();
-    const bool right_here = all_near(weights_of(fabric, model), plain->parameters());
-    EXPECT_FALSE(fabric.all_reduce(right_here, Reduce::kMin));
-  }
+  const FaultScope careless(faults);
+  auto fabric = launch(options);
+  auto model = fabric.setup(make_mlp(), kSmallBuckets);
+  auto optimizer = fabric.setup(torch::optim::SGD(model->parameters(), 1));
+  auto plain = make_mlp();
+  loss_of(plain, joined_batch(fabric, 0)).backward();
+  torch::optim::SGD(plain->parameters(), 1).step();
+  fabric.backward(loss_of(model, own_rows(fabric, joined_batch(fabric, 0))));
+  optimizer.step();
+  const bool right_here = all_near(weights_of(fabric, model), plain->parameters());
+  return fabric.all_reduce(right_here, Reduce::kMin);
+}
+
+TEST(SteadySteps, GoWrongWithoutTheirEventWaits) {
+  // A missing wait shows only if the host outruns the late stream, so a slow or busy host needs longer delays.
+  const std::array factors = {1, 4, 16, 64};
+  EXPECT_FALSE(std::ranges::all_of(factors, [](int factor) {
+    return steps_right_despite({.default_stream_delay = factor * 500us, .side_streams_ignore_events = true});
+  }));
+  EXPECT_FALSE(std::ranges::all_of(factors, [](int factor) {
+    return steps_right_despite({.side_stream_delay = factor * 20ms, .default_stream_ignores_events = true});
+  }));
+  EXPECT_TRUE(steps_right_despite({.default_stream_delay = 500us})) << "a delay alone must do no harm";
 }
 
 TEST(SteadySteps, NeverWaitForTheDevice) {
