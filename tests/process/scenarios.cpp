@@ -272,7 +272,8 @@ int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape)
   auto fabric = heddle::launch({.accelerator = "cpu", .devices = 3});
   close_output_if_asked("after");
   say("rank ", fabric.global_rank(), " is ", getpid());
-  fabric.barrier();
+  // Not a barrier: a rank may still be in this call when a test strikes, and tests expect to find it in all_reduce.
+  std::ignore = fabric.all_reduce(torch::ones({1}), heddle::Reduce::kSum);
   fabric.out() << "launched" << std::endl;  // NOLINT(performance-avoid-endl)
   const Scenario& scenario = scenarios().at(name);
   const int chosen = argc > 2 ? std::stoi(argv[2]) : 0;
